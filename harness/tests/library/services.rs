@@ -79,6 +79,19 @@ fn a_takeover_lends_only_the_general_counters() {
 }
 
 #[test]
+fn a_takeover_cannot_end_while_a_lent_counter_is_in_use() {
+    let (mut bench, profiler, guest) = (Bench::new("skylake"), Profiler::new(), subject());
+    let (cpu, _) = bench.start();
+    let hardware = &mut bench.core.cpu(0);
+    let mut setup = Setup::new(Source::new(Event::new(0xc0, 0), 100));
+    setup.takeover = true;
+    let plan = profiler.lock().begin(HOST, &cpu, &setup, [], [&guest]).unwrap();
+    plan.apply(&cpu, hardware).unwrap();
+    let counter = cpu.general_counters().iter().find(|&id| cpu.owner(id).is_some()).unwrap();
+    assert_eq!(cpu.give_back(hardware), Err(HostError::Busy { counter, owner: Owner::Profiler }));
+}
+
+#[test]
 fn a_profile_without_takeover_is_applied_beside_a_loaded_vcpu() {
     let mut bench = Bench::new("skylake");
     bench.config.reserve = 1;

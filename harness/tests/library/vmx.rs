@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use vpmu_core::{
-    AccessFault, Cpu, Extension, MsrList, NoHardware, Register, Vcpu, Vmcs, VmxCapabilities,
+    AccessFault, Cpu, Extension, Hardware, Lvtpc, MsrList, NoHardware, Register, Vcpu, Vmcs,
+    VmxCapabilities,
 };
 use vpmu_sim::{self as sim, Event, Ring};
 
@@ -173,7 +174,52 @@ fn a_pmu_without_a_global_control_needs_only_its_intercepts() {
     assert!(vmcs.traps_write(Register(0xc1)) && vmcs.lists.is_empty());
 }
 
+/// A processor that has VMX's two capability MSRs and nothing else.
+struct OnlyCapabilities;
+
+impl Hardware for OnlyCapabilities {
+    fn try_read(&mut self, register: Register) -> Result<u64, AccessFault> {
+        match register {
+            Register(0x483) => Ok(0x01ff_ffff_0003_6dff), // IA32_VMX_EXIT_CTLS
+            Register(0x484) => Ok(0x0003_ffff_0000_11ff), // IA32_VMX_ENTRY_CTLS
+            _ => Err(AccessFault),
+        }
+    }
+
+    fn try_write(&mut self, _: Register, _: u64) -> Result<(), AccessFault> {
+        unreachable!()
+    }
+
+    fn read(&mut self, _: Register) -> u64 {
+        unreachable!()
+    }
+
+    fn write(&mut self, _: Register, _: u64) {
+        unreachable!()
+    }
+
+    fn rdpmc(&mut self, _: u32) -> u64 {
+        unreachable!()
+    }
+
+    fn read_lvtpc(&mut self) -> Lvtpc {
+        unreachable!()
+    }
+
+    fn write_lvtpc(&mut self, _: Lvtpc) {
+        unreachable!()
+    }
+
+    fn wait_for_interrupt(&mut self) {
+        unreachable!()
+    }
+}
+
 #[test]
-fn the_capabilities_cannot_be_read_without_vmx() {
+fn the_capabilities_are_read_from_their_msrs_and_only_with_vmx() {
+    let found = VmxCapabilities::read(&mut OnlyCapabilities, true).unwrap();
+    assert_eq!(found.entry_controls, 0x0003_ffff_0000_11ff);
+    assert_eq!(found.exit_controls, 0x01ff_ffff_0003_6dff);
+    assert!(found.msr_lists);
     assert_eq!(VmxCapabilities::read(&mut NoHardware, true), Err(AccessFault));
 }

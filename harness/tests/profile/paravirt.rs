@@ -78,6 +78,20 @@ fn in_mode_all_the_hardware_domain_samples_other_domains() {
 }
 
 #[test]
+fn a_sample_has_xens_flags_for_the_kind_of_guest() {
+    for (guest, cpl_and_flags) in [
+        (Guest::Paravirtual { user: false }, (0, 0b1000)),
+        (Guest::Paravirtual { user: true }, (0, 0b1010)),
+        (Guest::Virtualized { cpl: 3, real_mode: false }, (3, 0b0000)),
+        (Guest::Virtualized { cpl: 0, real_mode: true }, (0, 0b0100)),
+    ] {
+        const CACHED: u32 = 1;
+        let page = sample(Mode::All, DOM0, Interrupted { guest, ..IN_ANOTHER_GUEST });
+        assert_eq!((page[11], page[20] & !CACHED), cpl_and_flags, "{guest:?}");
+    }
+}
+
+#[test]
 fn in_mode_all_other_domains_read_zero_without_being_loaded() {
     let (cpu, mut core) = start("skylake", 0);
     let (cpu, hardware, xenpmu) = (&cpu, &mut core.cpu(0), &Xenpmu::new(Mode::All));
