@@ -60,7 +60,7 @@ impl Twin {
             Family::P5 | Family::Amd => (0..general.len()).collect(),
             Family::Itanium => (0..general.len()).map(|n| itanium::FIRST_COUNTER + n).collect(),
         };
-        let exceptions = Exceptions::new(&pmu, model, width, host, setup);
+        let exceptions = Exceptions::new(&pmu, model, width, host, setup, paravirtual);
         let due = Due::new(setup.skid.into());
         Some(Self { core, processor, family, counters, width, exceptions, paravirtual, due })
     }

@@ -4,7 +4,6 @@ use vpmu_core::Lvtpc;
 use vpmu_harness::internals::{Expect, Statement, VcpuName};
 
 use super::{Checked, DOMAINS, Trial};
-use crate::Setup;
 use crate::twin::Twin;
 
 /// The twin's side of the latest snapshot.
@@ -41,13 +40,10 @@ impl Trial {
         self.note_settled();
         if !std::mem::replace(&mut self.vcpus[vcpu].has_run, true) {
             let paravirtual = self.is_paravirtual();
-            // A paravirtual guest runs outside VMX and SVM.
-            let setup =
-                Setup { no_extension: self.setup.no_extension || paravirtual, ..self.setup };
             let hypervisor = self.engine.hypervisor();
             let host = hypervisor.host().machine.processor(0);
             let mut guest = hypervisor.running(here).expect("it has just been scheduled");
-            self.vcpus[vcpu].twin = Twin::of(&mut guest, host, &setup, paravirtual);
+            self.vcpus[vcpu].twin = Twin::of(&mut guest, host, &self.setup, paravirtual);
             self.set_lvtpc(Lvtpc::NMI)?;
         }
         Ok(())

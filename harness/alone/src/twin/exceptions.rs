@@ -38,7 +38,14 @@ pub(super) struct Exceptions {
 }
 
 impl Exceptions {
-    pub fn new(twin: &Cpu, model: &Model, width: u32, host: Processor, setup: &Setup) -> Self {
+    pub fn new(
+        twin: &Cpu,
+        model: &Model,
+        width: u32,
+        host: Processor,
+        setup: &Setup,
+        paravirtual: bool,
+    ) -> Self {
         let mut host = Core::bare(host);
         let mut host = host.cpu(0);
         let family = Family::of(&host);
@@ -51,7 +58,9 @@ impl Exceptions {
         };
         // Freezing became a status bit when the status became writable.
         let freezes_by_status = |cpu: &Cpu| cpu.peek(intel::STATUS_SET).is_some();
-        let hardware_can_freeze = !(setup.reserve || setup.no_extension || may_be_offset)
+        // A paravirtual guest runs outside VMX and SVM.
+        let no_extension = setup.no_extension || paravirtual;
+        let hardware_can_freeze = !(setup.reserve || no_extension || may_be_offset)
             && setup.firmware.is_none()
             && freezes_by_status(twin) == freezes_by_status(&host);
         let is_unoffered = |&register: &Register| model.register(register).is_none();
