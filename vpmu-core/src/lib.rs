@@ -87,6 +87,7 @@
 mod apic;
 mod bits;
 mod cpuid;
+mod encoding;
 mod error;
 mod event;
 mod facility;

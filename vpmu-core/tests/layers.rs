@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 /// From the lowest to the highest.
 const LAYERS: &[&str] = &[
-    "bits", "list", "set", "table", "cpuid", "event", "format", "storm", "register", "facility",
-    "error", "apic", "hardware", "snapshot", "vendor", "model", "filter", "domain", "cpu", "vcpu",
-    "svm", "vmx", "native", "xen", "paravirt", "profiler",
+    "bits", "list", "encoding", "set", "table", "cpuid", "event", "format", "storm", "register",
+    "facility", "error", "apic", "hardware", "snapshot", "vendor", "model", "filter", "domain",
+    "cpu", "vcpu", "svm", "vmx", "native", "xen", "paravirt", "profiler",
 ];
 
 fn sources(path: &Path) -> Vec<PathBuf> {

@@ -4,6 +4,7 @@ use arrayvec::ArrayVec;
 
 use super::{Model, unknown};
 use crate::cpuid::Signature;
+use crate::encoding::{Damaged, Reader, Writer, require_sealed};
 use crate::error::NoPmu;
 use crate::event::NamedEvents;
 use crate::list::bounded_list;
@@ -13,7 +14,6 @@ use crate::vendor::{Errata, EventLists, Features, Generation, HostFeatures, Offe
 const MAGIC: [u8; 4] = *b"VPMM";
 const FORMAT: u16 = 1;
 const MAX_BYTES: usize = 128;
-const CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISO_HDLC);
 
 bitflags::bitflags! {
     struct Flags: u8 {
@@ -49,6 +49,12 @@ pub enum StoredModelError {
     Impossible(&'static str),
 }
 
+impl From<Damaged> for StoredModelError {
+    fn from(Damaged(how): Damaged) -> Self {
+        Self::Damaged(how)
+    }
+}
+
 impl Model {
     /// The encoding, which has a version and a checksum. Every later release can read it.
     pub fn to_bytes(&self) -> ModelBytes {
@@ -82,13 +88,12 @@ impl Model {
         flags.set(Flags::HAS_TSC, has_tsc);
 
         let mut bytes = ArrayVec::new();
-        // `MAX_BYTES` leaves room for all of it.
-        let mut put = |part: &[u8]| bytes.try_extend_from_slice(part).unwrap_or_default();
-        put(&MAGIC);
-        put(&FORMAT.to_le_bytes());
-        put(&events.bits().to_le_bytes());
-        put(&family.tag());
-        put(&[version, general_width, fixed_width, flags.bits()]);
+        let mut writer = Writer(&mut bytes);
+        writer.put(&MAGIC);
+        writer.put(&FORMAT.to_le_bytes());
+        writer.put(&events.bits().to_le_bytes());
+        writer.put(&family.tag());
+        writer.put(&[version, general_width, fixed_width, flags.bits()]);
         for word in [
             signature.0,
             variant,
@@ -100,10 +105,10 @@ impl Model {
             host_features.0,
             no_pmu.map_or(lists, |_| EventLists::of(None)).to_bits(),
         ] {
-            put(&word.to_le_bytes());
+            writer.put(&word.to_le_bytes());
         }
-        offers.to_words().into_iter().for_each(|word| put(&word.to_le_bytes()));
-        let _ = bytes.try_extend_from_slice(&CRC.checksum(&bytes).to_le_bytes());
+        offers.to_words().into_iter().for_each(|word| writer.put(&word.to_le_bytes()));
+        writer.seal();
         ModelBytes(bytes)
     }
 
@@ -116,16 +121,13 @@ impl Model {
         if reader.take()? != MAGIC {
             return Err(StoredModelError::Damaged("it does not start with VPMM"));
         }
-        let format = u16::from_le_bytes(reader.take()?);
+        let format = reader.u16()?;
         if format != FORMAT {
             return Err(StoredModelError::UnknownFormat(format));
         }
-        let is_whole = |(body, sum): (_, &[u8; 4])| CRC.checksum(body).to_le_bytes() == *sum;
-        if !bytes.split_last_chunk().is_some_and(is_whole) {
-            return Err(StoredModelError::Damaged("its checksum is wrong"));
-        }
+        require_sealed(bytes)?;
 
-        let spec = reader.spec(vendors)?;
+        let spec = read_spec(&mut reader, vendors)?;
         check_shape(&spec).map_err(StoredModelError::Impossible)?;
         // Only what detection and levelling can give comes through this unchanged.
         let model = Self::from(match spec.no_pmu {
@@ -156,65 +158,49 @@ fn check_shape(spec: &Spec) -> Result<(), &'static str> {
     }
 }
 
-struct Reader<'a>(&'a [u8]);
+fn read_offers(reader: &mut Reader<'_>) -> Result<Offers, StoredModelError> {
+    let mut words = [0; _];
+    words.iter_mut().try_for_each(|word| reader.u32().map(|read| *word = read))?;
+    Ok(Offers::from_words(words))
+}
 
-impl Reader<'_> {
-    fn take<const N: usize>(&mut self) -> Result<[u8; N], StoredModelError> {
-        let (first, rest) =
-            self.0.split_first_chunk().ok_or(StoredModelError::Damaged("it is cut short"))?;
-        self.0 = rest;
-        Ok(*first)
+fn read_spec(reader: &mut Reader<'_>, vendors: &[Vendor]) -> Result<Spec, StoredModelError> {
+    let events = NamedEvents::from_bits(reader.u16()?);
+    let tag = reader.take()?;
+    let known = vendors.iter().flat_map(|vendor| vendor.families).copied();
+    let family = known
+        .chain([unknown::spec(Signature(0)).family])
+        .find(|family| family.tag() == tag)
+        .ok_or(StoredModelError::UnknownFamily(tag))?;
+    let [version, general_width, fixed_width, flags] = reader.take()?;
+    let flags = Flags::from_bits_truncate(flags);
+    let absent = NoPmu::Absent("the model was stored without a PMU");
+    let mut spec = Spec {
+        family,
+        events,
+        version,
+        general_width,
+        fixed_width,
+        generation: Generation::Mixed,
+        has_tsc: flags.contains(Flags::HAS_TSC),
+        no_pmu: (flags.contains(Flags::SWITCHED_OFF).then_some(NoPmu::SwitchedOff))
+            .or(flags.contains(Flags::ABSENT).then_some(absent)),
+        // These are read in the order in which they stand.
+        signature: Signature(reader.u32()?),
+        variant: reader.u32()?,
+        general: CounterSet(reader.u32()?),
+        fixed: CounterSet(reader.u32()?),
+        on_every_core: flags.contains(Flags::HYBRID).then_some(CounterSet(reader.u32()?)),
+        features: Features(reader.u32()?),
+        errata: Errata(reader.u32()?),
+        host_features: HostFeatures(reader.u32()?),
+        lists: EventLists::from_bits(reader.u32()?, family.event_table())
+            .ok_or(StoredModelError::Impossible("it names event lists that this release lacks"))?,
+        offers: read_offers(reader)?,
+    };
+    // A family may number its generations anew in each release, so the number is not stored.
+    if !flags.contains(Flags::LEVELLED) {
+        spec.generation = family.generation(&spec);
     }
-
-    fn word(&mut self) -> Result<u32, StoredModelError> {
-        self.take().map(u32::from_le_bytes)
-    }
-
-    fn offers(&mut self) -> Result<Offers, StoredModelError> {
-        let mut words = [0; _];
-        words.iter_mut().try_for_each(|word| self.word().map(|read| *word = read))?;
-        Ok(Offers::from_words(words))
-    }
-
-    fn spec(&mut self, vendors: &[Vendor]) -> Result<Spec, StoredModelError> {
-        let events = NamedEvents::from_bits(u16::from_le_bytes(self.take()?));
-        let tag = self.take()?;
-        let known = vendors.iter().flat_map(|vendor| vendor.families).copied();
-        let family = known
-            .chain([unknown::spec(Signature(0)).family])
-            .find(|family| family.tag() == tag)
-            .ok_or(StoredModelError::UnknownFamily(tag))?;
-        let [version, general_width, fixed_width, flags] = self.take()?;
-        let flags = Flags::from_bits_truncate(flags);
-        let absent = NoPmu::Absent("the model was stored without a PMU");
-        let mut spec = Spec {
-            family,
-            events,
-            version,
-            general_width,
-            fixed_width,
-            generation: Generation::Mixed,
-            has_tsc: flags.contains(Flags::HAS_TSC),
-            no_pmu: (flags.contains(Flags::SWITCHED_OFF).then_some(NoPmu::SwitchedOff))
-                .or(flags.contains(Flags::ABSENT).then_some(absent)),
-            // These are read in the order in which they stand.
-            signature: Signature(self.word()?),
-            variant: self.word()?,
-            general: CounterSet(self.word()?),
-            fixed: CounterSet(self.word()?),
-            on_every_core: flags.contains(Flags::HYBRID).then_some(CounterSet(self.word()?)),
-            features: Features(self.word()?),
-            errata: Errata(self.word()?),
-            host_features: HostFeatures(self.word()?),
-            lists: EventLists::from_bits(self.word()?, family.event_table()).ok_or(
-                StoredModelError::Impossible("it names event lists that this release lacks"),
-            )?,
-            offers: self.offers()?,
-        };
-        // A family may number its generations anew in each release, so the number is not stored.
-        if !flags.contains(Flags::LEVELLED) {
-            spec.generation = family.generation(&spec);
-        }
-        Ok(spec)
-    }
+    Ok(spec)
 }

@@ -7,14 +7,16 @@ use arrayvec::ArrayVec;
 pub(crate) use registers::MAX_BESIDE_SECTIONS;
 pub use registers::{SavedRegister, SavedRegisters, Section};
 
+use crate::encoding::{Damaged, Reader, Writer, require_sealed};
 use crate::error::{Fault, Misuse, Unfit};
 use crate::list::bounded_list;
 use crate::register::Register;
 
 const MAGIC: [u8; 4] = *b"VPMU";
+/// The format that brought in the sections.
+const FIRST_WITH_SECTIONS: u16 = 2;
 const INTERRUPT_PENDING: u8 = 1 << 0;
 const HAS_GLOBAL_CONTROL: u8 = 1 << 1;
-const CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISO_HDLC);
 
 /// What a guest can observe of one vCPU's PMU, and no more.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,6 +74,12 @@ pub enum RestoreError {
     Misuse(#[from] Misuse),
 }
 
+impl From<Damaged> for RestoreError {
+    fn from(Damaged(how): Damaged) -> Self {
+        Self::Damaged(how)
+    }
+}
+
 impl Snapshot {
     /// The newest format. A guest that is shown no facility has no use for it, and writes format 1.
     pub const FORMAT: u16 = 2;
@@ -79,7 +87,7 @@ impl Snapshot {
     pub const MAX_BYTES: usize = 44 + 12 * MAX_BESIDE_SECTIONS + 8 * registers::MAX_WORDS;
 
     pub(crate) const fn format_of(has_sections: bool) -> u16 {
-        if has_sections { Self::FORMAT } else { 1 }
+        if has_sections { FIRST_WITH_SECTIONS } else { 1 }
     }
 
     pub(crate) fn check_format(&self) -> Result<(), RestoreError> {
@@ -93,27 +101,26 @@ impl Snapshot {
     /// The encoding, which every later release can read. `docs/migration.md` has its layout.
     pub fn to_bytes(&self) -> SnapshotBytes {
         let mut bytes = ArrayVec::new();
-        // `MAX_BYTES` leaves room for all of it.
-        let mut put = |part: &[u8]| bytes.try_extend_from_slice(part).unwrap_or_default();
+        let mut writer = Writer(&mut bytes);
         let pending = if self.interrupt_pending { INTERRUPT_PENDING } else { 0 };
         let flags = pending | self.global_control.map_or(0, |_| HAS_GLOBAL_CONTROL);
-        put(&MAGIC);
-        put(&self.format.to_le_bytes());
-        put(&(self.registers.len() as u16).to_le_bytes());
-        put(&self.family);
-        put(&[self.version, self.general_width, self.fixed_width, flags]);
-        put(&self.features.to_le_bytes());
-        put(&self.global_control.unwrap_or(0).to_le_bytes());
-        put(&self.status.to_le_bytes());
+        writer.put(&MAGIC);
+        writer.put(&self.format.to_le_bytes());
+        writer.put(&(self.registers.len() as u16).to_le_bytes());
+        writer.put(&self.family);
+        writer.put(&[self.version, self.general_width, self.fixed_width, flags]);
+        writer.put(&self.features.to_le_bytes());
+        writer.put(&self.global_control.unwrap_or(0).to_le_bytes());
+        writer.put(&self.status.to_le_bytes());
         for SavedRegister { register, value } in &self.registers {
-            put(&register.0.to_le_bytes());
-            put(&value.to_le_bytes());
+            writer.put(&register.0.to_le_bytes());
+            writer.put(&value.to_le_bytes());
         }
-        if self.format == Self::FORMAT {
-            put(&(self.registers.words().len() as u32).to_le_bytes());
-            self.registers.words().iter().for_each(|word| put(&word.to_le_bytes()));
+        if self.format >= FIRST_WITH_SECTIONS {
+            writer.put(&(self.registers.words().len() as u32).to_le_bytes());
+            self.registers.words().iter().for_each(|word| writer.put(&word.to_le_bytes()));
         }
-        let _ = bytes.try_extend_from_slice(&CRC.checksum(&bytes).to_le_bytes());
+        writer.seal();
         SnapshotBytes(bytes)
     }
 
@@ -123,33 +130,32 @@ impl Snapshot {
         if reader.take()? != MAGIC {
             return Err(RestoreError::Damaged("it does not start with VPMU"));
         }
-        let format = u16::from_le_bytes(reader.take()?);
+        let format = reader.u16()?;
         require_known(format)?;
-        let count = u16::from_le_bytes(reader.take()?);
+        let count = reader.u16()?;
         let family = reader.take()?;
         let [version, general_width, fixed_width, flags] = reader.take()?;
-        let features = u32::from_le_bytes(reader.take()?);
-        let global_control = u64::from_le_bytes(reader.take()?);
-        let status = u64::from_le_bytes(reader.take()?);
-        let mut registers = SavedRegisters::new(format == Self::FORMAT);
+        let features = reader.u32()?;
+        let global_control = reader.u64()?;
+        let status = reader.u64()?;
+        let has_sections = format >= FIRST_WITH_SECTIONS;
+        let mut registers = SavedRegisters::new(has_sections);
         for _ in 0..count {
-            let register = Register(u32::from_le_bytes(reader.take()?));
-            let value = u64::from_le_bytes(reader.take()?);
+            let register = Register(reader.u32()?);
+            let value = reader.u64()?;
             registers.try_push(SavedRegister { register, value })?;
         }
-        let words = if format == Self::FORMAT { u32::from_le_bytes(reader.take()?) } else { 0 };
+        let words = if has_sections { reader.u32()? } else { 0 };
         for _ in 0..words {
-            registers.try_push_word(u64::from_le_bytes(reader.take()?))?;
+            registers.try_push_word(reader.u64()?)?;
         }
 
-        let checksum = u32::from_le_bytes(reader.take()?);
+        let _checksum = reader.u32()?;
         if !reader.0.is_empty() {
             return Err(RestoreError::Damaged("more bytes follow its end"));
-        } else if bytes.split_last_chunk::<4>().map(|(body, _)| CRC.checksum(body))
-            != Some(checksum)
-        {
-            return Err(RestoreError::Damaged("its checksum is wrong"));
-        } else if flags & !(INTERRUPT_PENDING | HAS_GLOBAL_CONTROL) != 0 {
+        }
+        require_sealed(bytes)?;
+        if flags & !(INTERRUPT_PENDING | HAS_GLOBAL_CONTROL) != 0 {
             return Err(RestoreError::Damaged("it has unknown flags"));
         }
         Ok(Self {
@@ -172,15 +178,4 @@ fn require_known(format: u16) -> Result<(), RestoreError> {
         .contains(&format)
         .then_some(())
         .ok_or(RestoreError::UnknownFormat(format))
-}
-
-struct Reader<'a>(&'a [u8]);
-
-impl Reader<'_> {
-    fn take<const N: usize>(&mut self) -> Result<[u8; N], RestoreError> {
-        let (first, rest) =
-            self.0.split_first_chunk().ok_or(RestoreError::Damaged("it is cut short"))?;
-        self.0 = rest;
-        Ok(*first)
-    }
 }
