@@ -21,20 +21,7 @@ const FREEZES: u32 = 1;
 
 const ENABLE: Field = Field::bit("LbrV2En", 6);
 static CONTROL: Format = Format::new("DBG_EXTN_CTL", &[ENABLE]);
-static FILTER: Format = Format::new(
-    "LBR_SELECT",
-    &[
-        Field::bit("no ring 0", 0),
-        Field::bit("no other rings", 1),
-        Field::bit("no conditional", 2),
-        Field::bit("no direct call", 3),
-        Field::bit("no indirect call", 4),
-        Field::bit("no return", 5),
-        Field::bit("no indirect jump", 6),
-        Field::bit("no direct jump", 7),
-        Field::bit("no far", 8),
-    ],
-);
+static FILTER: Format = Format::new("LBR_SELECT", BranchRecords::FILTER_FIELDS.split_at(9).0);
 static FROM: Format = Format::new("LBR_STACK_FROM_IP_", &[Field::bit("mispredicted", 63)]);
 static TO: Format = Format::new(
     "LBR_STACK_TO_IP_",

@@ -2,6 +2,7 @@
 
 use core::ops::Deref;
 
+use super::recorders::Recorders;
 use super::shell::Context;
 use super::{OnCpu, SHORT_CUTS, Storage, Vcpu};
 use crate::cpu::Cpu;
@@ -118,7 +119,7 @@ impl<D: Deref<Target = Domain>, S: Storage> Vcpu<D, S> {
         register: Register,
     ) -> Result<u64, Refusal> {
         let Some(&Address { target, .. }) = self.domain.map.find(register) else {
-            let read = self.read_record(cpu, hardware, register);
+            let read = self.access_record(cpu, hardware, register, Recorders::read);
             return read.unwrap_or_else(|| without_register(&self.domain, register).map(|()| 0));
         };
         let this = self.on(cpu, hardware)?;
@@ -142,7 +143,9 @@ impl<D: Deref<Target = Domain>, S: Storage> Vcpu<D, S> {
     ) -> Result<(), Refusal> {
         let mut this = self.unchecked_on(cpu, hardware);
         let Some(address) = this.cx.domain.map.find(register) else {
-            let written = self.write_record(cpu, hardware, register, value);
+            let written = self.access_record(cpu, hardware, register, |recorders, cx, place| {
+                recorders.write(cx, place, value)
+            });
             return written.unwrap_or_else(|| without_register(&self.domain, register));
         };
         this.cx.shell.require_on(cpu)?;

@@ -7,10 +7,11 @@ use super::shell::{Context, Shell};
 use super::{Storage, Vcpu};
 use crate::cpu::Cpu;
 use crate::domain::Domain;
-use crate::error::{Misuse, Refusal};
+use crate::error::{Fault, Misuse, Refusal};
 use crate::facility::Facilities;
 use crate::hardware::Hardware;
 use crate::register::Register;
+use crate::vendor::Place;
 
 impl<D: Deref<Target = Domain>, S: Storage> Vcpu<D, S> {
     /// Tells the library that the embedder injects a debug exception.
@@ -54,34 +55,23 @@ impl<D: Deref<Target = Domain>, S: Storage> Vcpu<D, S> {
         Some((recorders, Context { shell, domain, cpu, hardware }))
     }
 
-    /// A trapped read, if it is of a register of branch records or of IBS.
+    /// Serves a trapped access with `access`, if it is to a register of branch records or of IBS.
     #[inline(always)]
-    pub(super) fn read_record(
+    pub(super) fn access_record<H: Hardware, T>(
         &mut self,
         cpu: &Cpu,
-        hardware: &mut impl Hardware,
+        hardware: &mut H,
         register: Register,
-    ) -> Option<Result<u64, Refusal>> {
+        access: impl FnOnce(
+            &mut Recorders,
+            &mut Context<'_, H>,
+            (Facilities, Place<'_>),
+        ) -> Result<T, Fault>,
+    ) -> Option<Result<T, Refusal>> {
         let is_placed = self.on(cpu, hardware).map(drop);
         let (recorders, mut cx) = self.recorders_on(cpu, hardware)?;
         let place = cx.domain.layout.place_of(register)?;
-        Some(is_placed.map_err(Refusal::from).and_then(|()| Ok(recorders.read(&mut cx, place)?)))
-    }
-
-    /// The same for a write.
-    #[inline(always)]
-    pub(super) fn write_record(
-        &mut self,
-        cpu: &Cpu,
-        hardware: &mut impl Hardware,
-        register: Register,
-        value: u64,
-    ) -> Option<Result<(), Refusal>> {
-        let is_placed = self.on(cpu, hardware).map(drop);
-        let (recorders, mut cx) = self.recorders_on(cpu, hardware)?;
-        let place = cx.domain.layout.place_of(register)?;
-        let write = |()| Ok(recorders.write(&mut cx, place, value)?);
-        Some(is_placed.map_err(Refusal::from).and_then(write))
+        Some(is_placed.map_err(Refusal::from).and_then(|()| Ok(access(recorders, &mut cx, place)?)))
     }
 
     /// Comes between answering the interrupts and entering.

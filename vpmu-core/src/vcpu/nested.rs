@@ -98,7 +98,7 @@ impl<D: Deref<Target = Domain>, S: Storage> Vcpu<D, S> {
 
     /// The facilities depend on controls and page tables that the guest would choose for its inner guest.
     pub(crate) fn require_can_nest(&self) -> Result<(), Misuse> {
-        if self.domain.model.facilities().is_empty() { Ok(()) } else { Err(Misuse::CannotNest) }
+        if self.facilities().is_empty() { Ok(()) } else { Err(Misuse::CannotNest) }
     }
 
     /// For a call that may turn out to have nothing to do.

@@ -128,11 +128,11 @@ mod tests {
         }
 
         fn msr_bitmap(&mut self) -> &mut [u8; 4096] {
-            std::unimplemented!("NMIs need no bitmap")
+            std::panic!("injecting an NMI must not touch the MSR bitmap")
         }
 
         fn listed(&mut self, _: MsrList, _: Register) -> &mut u64 {
-            std::unimplemented!("NMIs need no list")
+            std::panic!("injecting an NMI must not touch the MSR lists")
         }
     }
 

@@ -52,21 +52,7 @@ const fn holding_address(name: &'static str, flags: &'static [Field]) -> Format 
     Format { other_bits: "the address is not sign-extended", ..Format::new(name, flags) }
 }
 
-static SELECT: Format = Format::new(
-    "MSR_LBR_SELECT",
-    &[
-        Field::bit("no ring 0", 0),
-        Field::bit("no other rings", 1),
-        Field::bit("no conditional", 2),
-        Field::bit("no direct call", 3),
-        Field::bit("no indirect call", 4),
-        Field::bit("no return", 5),
-        Field::bit("no indirect jump", 6),
-        Field::bit("no direct jump", 7),
-        Field::bit("no far", 8),
-        Field::bit("call stack", 9),
-    ],
-);
+static SELECT: Format = Format::new("MSR_LBR_SELECT", &BranchRecords::FILTER_FIELDS);
 static TOP: Format = Format::new("MSR_LASTBRANCH_TOS", &[]);
 static FROM: Format = holding_address("MSR_LASTBRANCH_FROM_IP_", &[]);
 static FLAGGED_FROM: Format = holding_address(FROM.name, &[MISPREDICTED]);
