@@ -22,6 +22,7 @@ mod selftest;
 mod shared;
 mod signals;
 mod start;
+mod strays;
 mod stuck_at_zero;
 mod vmx;
 
@@ -38,6 +39,7 @@ pub(crate) use config::Gating;
 pub(crate) use kind::Kind;
 pub(crate) use occupancy::Location;
 pub(crate) use signals::Doorbell;
+pub(crate) use strays::Departure;
 
 use controls::PhysicalControls;
 use counts::PhysicalCounts;

@@ -1,6 +1,7 @@
 //! What passes between the overflow interrupt's handler and the loaded vCPU.
 
 use super::shared::{Shared, words};
+use super::strays::Strays;
 use crate::set::CounterSet;
 
 /// What the handler has to tell the loaded vCPU.
@@ -84,6 +85,7 @@ pub(crate) struct Signals {
     pub(super) armed: Shared<CounterSet>,
     /// An overflow was accounted for before its interrupt arrived, so that may still be in flight.
     late: Shared<bool>,
+    strays: Strays,
     /// An interrupt has been seen to mask LVTPC.
     pub(super) has_masked: Shared<bool>,
     /// The handler has left LVTPC masked, and nothing has unmasked it since.
@@ -105,6 +107,7 @@ impl Signals {
             doorbell: Shared::zero(),
             armed: Shared::zero(),
             late: Shared::zero(),
+            strays: Strays::new(),
             has_masked: Shared::zero(),
             holds_mask: Shared::zero(),
             held_for: Shared::zero(),
@@ -139,6 +142,11 @@ impl Signals {
     }
 
     #[inline]
+    pub fn strays(&self) -> &Strays {
+        &self.strays
+    }
+
+    #[inline]
     pub fn holds_mask(&self) -> bool {
         self.holds_mask.get()
     }
@@ -155,6 +163,9 @@ impl Signals {
 
     /// Drops all that concerns the loaded vCPU, which will never be saved.
     pub(super) fn forget_vcpu(&self) {
+        if !self.armed.get().is_empty() {
+            self.strays.expect();
+        }
         self.arm(CounterSet::EMPTY);
         self.doorbell.take();
         self.cleared_flags.set(0);

@@ -210,6 +210,10 @@ impl<H: Hardware, S: Storage> OnCpu<'_, H, S> {
         let signals = self.cx.cpu.signals();
         if !signals.doorbell().is_silent() {
             let doorbell = signals.take_doorbell();
+            // Only a guest with branch records has a use for knowing.
+            if S::HAS_FACILITIES && !doorbell.evidence().is_empty() {
+                signals.strays().rule_out();
+            }
             if self.counters.answer_doorbell_quickly(&mut self.cx, doorbell).is_none() {
                 self.reborrow().answer_doorbell(doorbell);
             }

@@ -18,11 +18,15 @@ impl<D: Deref<Target = Domain>, S: Storage> Vcpu<D, S> {
         self.shell.require_saved()?;
         cpu.require_idle(hardware)?;
         let mut this = self.unchecked_on(cpu, hardware);
-        if !this.cx.shell.loads_quickly_on(cpu) {
-            return this.load_generally();
+        if this.cx.shell.loads_quickly_on(cpu) {
+            this.counters.load_quickly(&mut this.cx);
+            this.cx.shell.arrive(cpu);
+        } else {
+            this.load_generally()?;
         }
-        this.counters.load_quickly(&mut this.cx);
-        this.cx.shell.arrive(cpu);
+        if let Some((recorders, ..)) = self.recorders() {
+            recorders.load(cpu);
+        }
         Ok(())
     }
 
@@ -33,8 +37,10 @@ impl<D: Deref<Target = Domain>, S: Storage> Vcpu<D, S> {
     #[inline]
     pub fn save(&mut self, cpu: &Cpu, hardware: &mut impl Hardware) -> Result<(), Misuse> {
         self.on(cpu, hardware)?;
+        let strays = cpu.signals().strays();
+        let departure = self.counters.may_hide_overflows().then(|| strays.expect()).flatten();
         if let Some((recorders, mut cx)) = self.recorders_on(cpu, hardware) {
-            recorders.save(&mut cx);
+            recorders.save(&mut cx, departure);
         }
         let mut this = self.unchecked_on(cpu, hardware);
         let OnCpu { counters, cx } = &mut this;

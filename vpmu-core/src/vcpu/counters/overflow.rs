@@ -60,6 +60,12 @@ impl OverflowRecord {
 }
 
 impl<S: Storage> Counters<S> {
+    /// Whether the guest may have cleared a flag of which the library has never known.
+    #[inline]
+    pub fn may_hide_overflows(&self) -> bool {
+        self.overflows.has_sampled()
+    }
+
     /// Learns of every overflow so far, and moves the flags into software.
     #[inline]
     pub fn collect_overflows<H: Hardware>(&mut self, cx: &mut Context<'_, H>) {

@@ -14,6 +14,7 @@ pub use branches::BranchEntry;
 use recorder::Recorder;
 
 use super::shell::Context;
+use crate::cpu::{Cpu, Departure};
 use crate::domain::{Domain, Lent};
 use crate::error::Fault;
 use crate::facility::Facilities;
@@ -28,6 +29,8 @@ pub struct Recorders {
     holds_stack: bool,
     /// What went direct at the last entry.
     lent: Lent,
+    /// Its last, if it has left the only interrupt that can stray on that CPU.
+    departure: Option<Departure>,
 }
 
 impl Recorders {
@@ -36,6 +39,7 @@ impl Recorders {
         ibs: Recorder::BLANK,
         holds_stack: false,
         lent: Lent::empty(),
+        departure: None,
     };
 
     pub(crate) fn reset(&mut self, domain: &Domain) {
@@ -105,9 +109,22 @@ impl Recorders {
         }
     }
 
+    /// Once the vCPU has arrived on `cpu`.
+    #[inline]
+    pub(crate) fn load(&self, cpu: &Cpu) {
+        if let Some(departure) = self.departure {
+            cpu.signals().strays().note_return(departure);
+        }
+    }
+
     /// As the vCPU leaves its CPU.
     #[inline]
-    pub(crate) fn save<H: Hardware>(&mut self, cx: &mut Context<'_, H>) {
+    pub(crate) fn save<H: Hardware>(
+        &mut self,
+        cx: &mut Context<'_, H>,
+        departure: Option<Departure>,
+    ) {
+        self.departure = departure;
         if core::mem::take(&mut self.holds_stack) {
             self.read_stack(cx);
         }

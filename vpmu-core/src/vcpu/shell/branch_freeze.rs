@@ -27,6 +27,7 @@ impl Shell {
         let (guest, host) = (&domain.layout.branches, &cpu.layout().branches);
         self.allows_hardware_freeze()
             && !cpu.signals().expects_late_interrupt()
+            && !cpu.signals().strays().are_possible()
             && (guest.freeze_switch, guest.frozen_bit) == (host.freeze_switch, host.frozen_bit)
     }
 
