@@ -7,8 +7,7 @@ use vpmu_core::vendor::{
 use vpmu_core::{CounterId, CounterSet};
 
 use crate::family::{
-    BUS_LOCK_TRAP, EXTENDED_SELECTS, PERFMON_V2, SEES_SIBLING, SHARED_COUNTERS, SIBLING_EVENTS,
-    SIX_COUNTERS, UNLISTED_COUNTERS,
+    BUS_LOCK_TRAP, EXTENDED_SELECTS, PERFMON_V2, SHARED_COUNTERS, SIX_COUNTERS, UNLISTED_COUNTERS,
 };
 use crate::registers::{self as reg, LEGACY_COUNTERS};
 use crate::{branch_records, ibs};
@@ -98,11 +97,7 @@ fn counter(spec: &Spec, id: CounterId, builder: &mut Builder<'_>) {
     };
     let [(select, _), (register, _)] = if six { core } else { legacy };
     let physical = Control::new(select, CounterSet::of(id), to_hardware | kept);
-    // The event that joins two counters has its high bits set.
-    let joins = reg::EVENT_HIGH.when(number & 1 == 1);
-    let hazards = SEES_SIBLING.iter().filter(|_| spec.suffers(SIBLING_EVENTS));
-    let suspect_unit_mask = hazards.fold(0, |all, (_, bits)| all | bits);
-    let plain_select = !(joins | EventSelect::UNIT_MASK.put(suspect_unit_mask.into()));
+    let plain_select = !reg::EVENT_HIGH.mask;
     builder.control(control, Control { to_hardware, plain_select, ..physical });
     builder.counter(
         id,

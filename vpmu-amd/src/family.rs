@@ -28,7 +28,7 @@ pub const SIBLING_EVENTS: Errata = Errata(1 << 4);
 pub const BUS_LOCK_TRAP: HostFeatures = HostFeatures(1 << 0);
 
 /// Zen's event codes, and the unit-mask bits with which they see the sibling thread.
-pub const SEES_SIBLING: [(u16, u16); 3] = [
+const SEES_SIBLING: [(u16, u16); 3] = [
     // Cycles that both threads spend waiting for the L2 cache's fills.
     (0x062, 0x01),
     // Cycles in which retirement chose the other thread, and dispatch slots that it was granted.

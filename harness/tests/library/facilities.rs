@@ -265,3 +265,17 @@ fn sections_that_the_guest_could_not_have_made_are_refused() {
         assert!(refusal.contains(cause), "{refusal}");
     }
 }
+
+#[test]
+fn a_guest_that_comes_back_to_an_idle_cpu_keeps_the_freeze_in_hardware() {
+    const SAMPLE: &str = "wrmsr 0x4c1 0xfffffffffff6\nevent instructions 10\npmis -> 1\n\
+        rdmsr 0x38e -> 0x0400000000000001\nwrmsr 0x4c1 1\nwrmsr 0x390 0x0400000000000001\nlvtpc 0x400";
+    let trace = format!(
+        "machine icelake\ndomain a offer=lbr\nswitch a.0\nlvtpc 0x400\nwrmsr 0x1d9 0x801\n\
+         wrmsr 0x186 0x5300c0\n{SAMPLE}\nmeasure\nrepeat 10\nswitch idle\nswitch a.0\n{SAMPLE}\nend"
+    );
+    let report = vpmu_harness::replay_text(&trace).unwrap();
+    assert!(report.passed(), "{:?}", report.failures);
+    // The interrupt and LVTPC. A freeze in software would make the status trap too.
+    assert_eq!(report.cost.exits, 2 * 10);
+}

@@ -42,7 +42,7 @@ impl Cpu {
     pub(super) fn reset_branches(&self, hardware: &mut impl Hardware) {
         self.branches.is_known.set(false);
         let layout = &self.layout;
-        match (layout.branches.switch, layout.branch_block.at(Slot::CONTROL)) {
+        match (layout.branches.switch, layout.branch_block.control()) {
             (Some(BranchSwitch::DebugControl(enable)), _) => {
                 let others = hardware.read(layout.debug_control.register) & !enable;
                 hardware.write(layout.debug_control.register, others);

@@ -4,7 +4,7 @@ use arrayvec::ArrayVec;
 
 use crate::register::Register;
 use crate::set::{CounterId, CounterSet};
-use crate::vendor::{Address, EventSelect, Layout, MAX_ADDRESSES, Target};
+use crate::vendor::{Address, Layout, MAX_ADDRESSES, Target};
 
 /// One for each address up to 0x3fff, where the last of Intel's uncore registers is.
 const BUCKETS: usize = 1 << 14;
@@ -21,8 +21,6 @@ bitflags::bitflags! {
         const COUNT = 1 << 0;
         const SELECT = 1 << 1;
         const GLOBAL_CONTROL = 1 << 2;
-        /// A select in a domain that refuses some events.
-        const FILTERED_SELECT = 1 << 3;
     }
 }
 
@@ -44,20 +42,21 @@ pub(crate) struct Shortcut {
 }
 
 impl Shortcut {
-    fn new(address: &Address, layout: &Layout, is_filtered: bool) -> Self {
+    fn new(address: &Address, layout: &Layout, lists_events: bool) -> Self {
         use ShortcutKind as Kind;
         let (kind, index, general_bits, stored_bits) = match address.target {
             Target::Count(id) => (Kind::COUNT, id.0, 0, layout.counters[id].mask),
             Target::SignExtendedCount(id) => (Kind::COUNT, id.0, 1 << 31, u32::MAX.into()),
             Target::Control(id) if layout.controls[id].plain_select != 0 => {
-                // Under a filter, the low byte alone must describe the event.
-                const REST_OF_EVENT: u64 = EventSelect::UNIT_MASK.mask | !(u32::MAX as u64);
-                let (kind, judged) = match is_filtered {
-                    true => (Kind::FILTERED_SELECT, REST_OF_EVENT),
-                    false => (Kind::SELECT, 0),
-                };
+                // A list of events may go by any bit of the upper half.
+                let judged = if lists_events { u64::MAX << 32 } else { 0 };
                 let control = &layout.controls[id];
-                (kind, id.0, control.writable & (!control.plain_select | judged), control.writable)
+                (
+                    Kind::SELECT,
+                    id.0,
+                    control.writable & (!control.plain_select | judged),
+                    control.writable,
+                )
             }
             Target::GlobalControl => (Kind::GLOBAL_CONTROL, 0, 0, layout.global.control_bits),
             _ => (Kind::empty(), 0, 0, 0),
@@ -124,12 +123,12 @@ impl AddressMap {
     }
 
     /// Completes the map, once all addresses are in.
-    pub fn finish(&mut self, layout: &Layout, is_filtered: bool) {
+    pub fn finish(&mut self, layout: &Layout, lists_events: bool) {
         for range in layout.ranges {
             (range.first.0..=range.last.0).for_each(|address| self.mark(Register(address), HIDDEN));
         }
         for address in &self.addresses {
-            let _ = self.shortcuts.try_push(Shortcut::new(address, layout, is_filtered));
+            let _ = self.shortcuts.try_push(Shortcut::new(address, layout, lists_events));
         }
     }
 

@@ -5,6 +5,7 @@ mod intercepts;
 mod listing;
 mod map;
 mod permission_map;
+mod plain_events;
 mod verdict;
 
 use core::mem::MaybeUninit;
@@ -16,15 +17,17 @@ pub(crate) use intercepts::{Direct, Lent};
 pub(crate) use map::{Lookup, Shortcut, ShortcutKind};
 pub(crate) use permission_map::{AlwaysTrapping, FilledMap};
 
+use plain_events::PlainEvents;
+
 use crate::error::Fault;
-use crate::event::{Event, NamedEvent, NamedEvents};
+use crate::event::{NamedEvent, NamedEvents};
 use crate::facility::Facilities;
 use crate::filter::Filter;
 use crate::model::{Model, RegisterInfo, Wiring};
 use crate::register::Register;
 use crate::set::CounterSet;
 use crate::storm::StormLimit;
-use crate::vendor::{Address, EventSelect, Layout};
+use crate::vendor::{Address, Layout};
 
 /// The limits that an operator puts on a domain. The default is safe for untrusted guests.
 #[derive(Clone, Debug, Default)]
@@ -51,8 +54,7 @@ pub struct Domain {
     pub(crate) map: map::AddressMap,
     wiring: Wiring,
     pub(crate) always_trapping: AlwaysTrapping,
-    /// Whether each event code below 256 counts with unit mask 0, whatever else a select says.
-    pub(crate) permitted_codes: [bool; 256],
+    pub(crate) plain_events: PlainEvents,
     /// The counters without a plain select that may count instructions.
     pub(crate) may_count_instructions: CounterSet,
 }
@@ -71,7 +73,7 @@ impl Domain {
         map: map::AddressMap::EMPTY,
         wiring: Wiring::NONE,
         always_trapping: AlwaysTrapping::NONE,
-        permitted_codes: [false; _],
+        plain_events: PlainEvents::NONE,
         may_count_instructions: CounterSet::EMPTY,
     };
 
@@ -100,25 +102,18 @@ impl Domain {
         self.wiring = Wiring::of(&self.model, |_| {});
         self.layout.rebuild(&self.model.spec, |address| self.map.insert(address));
         self.always_trapping = AlwaysTrapping::of(self.layout.ranges);
-        let is_permitted = |event| self.refuses(event).is_none() && self.model.is_verbatim(event);
-        self.permitted_codes =
-            core::array::from_fn(|code| is_permitted(Event::new(code as u16, 0)));
+        self.plain_events = PlainEvents::of(self);
         let (spec, instructions) = (&self.model.spec, self.model.event(NamedEvent::Instructions));
         let counts =
             |id| instructions.is_some_and(|it| spec.family.counts(spec.tied_event(id), it));
         let tied = spec.fixed.iter().filter(|&id| counts(id)).collect();
         self.may_count_instructions = (spec.general - self.layout.plainly_selected) | tied;
-        let is_filtered = !self.policy.filter.is_empty() || self.withholds_plain_selects();
-        self.map.finish(&self.layout, is_filtered);
+        self.map.finish(&self.layout, self.lists_events());
     }
 
-    /// Whether a [plain select](crate::vendor::Control::plain_select) can name an event that the
-    /// model withholds. A hazard comes with every unit mask, or with those that have certain bits.
-    fn withholds_plain_selects(&self) -> bool {
-        let plain = self.layout.declared.iter().map(|id| self.layout.controls[id].plain_select);
-        let unit_mask = EventSelect::UNIT_MASK.get(plain.fold(0, |all, bits| all | bits)) as u16;
-        self.permitted_codes.contains(&false)
-            || (0..=0xff).any(|code| self.refuses(Event::new(code, unit_mask)).is_some())
+    /// Whether a filter or levelling has a say in what it counts.
+    fn lists_events(&self) -> bool {
+        !self.policy.filter.is_empty() || self.model.is_levelled()
     }
 
     /// The PMU that the guest sees, with the facilities that it is granted.

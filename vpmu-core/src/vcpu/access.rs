@@ -11,7 +11,7 @@ use crate::error::{Fault, Refusal};
 use crate::hardware::Hardware;
 use crate::register::Register;
 use crate::set::CounterSet;
-use crate::vendor::{Address, ControlId, EventSelect, Rdpmc, Target, Traits};
+use crate::vendor::{Address, ControlId, Rdpmc, Target, Traits};
 
 /// What has come of a first look at an access.
 pub(super) enum Quickly<T> {
@@ -197,7 +197,11 @@ impl<H: Hardware, S: Storage> OnCpu<'_, H, S> {
 
     #[inline]
     fn read_quickly(mut self, shortcut: &Shortcut) -> Option<u64> {
-        self.counters.read_count_quickly(&mut self.cx, shortcut.reads, shortcut.counter)
+        let count =
+            self.counters.read_count_quickly(&mut self.cx, shortcut.reads, shortcut.counter);
+        // Hardware never changes a plain select.
+        let select = || self.counters.registers().control(ControlId(shortcut.index));
+        count.or_else(|| shortcut.kind.intersects(ShortcutKind::SELECT).then(select))
     }
 
     #[inline(always)]
@@ -212,10 +216,6 @@ impl<H: Hardware, S: Storage> OnCpu<'_, H, S> {
             counters.write_count_quickly(&mut cx, shortcut, value)
         } else if shortcut.kind.intersects(ShortcutKind::GLOBAL_CONTROL) {
             cx.shell.set_global_control_quickly(value)
-        } else if shortcut.kind.intersects(ShortcutKind::FILTERED_SELECT)
-            && cx.domain.permitted_codes.get(EventSelect::EVENT.get(value) as usize) == Some(&true)
-        {
-            counters.write_select_quickly(&mut cx, shortcut, value)
         } else {
             None
         }
@@ -284,9 +284,7 @@ impl<H: Hardware, S: Storage> OnCpu<'_, H, S> {
         }
         let conflict = |why| Fault::Conflict { register: address.name(), why };
         counters.sort_overflows_before(cx, id);
-        counters.write_control(cx, id, value).map_err(conflict)?;
-        counters.remove_precise_offsets(cx);
-        Ok(())
+        counters.write_control(cx, id, value).map_err(conflict)
     }
 
     #[inline(never)]

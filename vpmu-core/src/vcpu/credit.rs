@@ -3,7 +3,7 @@
 use core::ops::Deref;
 
 use super::shell::News;
-use super::{Counting, Storage, Vcpu};
+use super::{Counting, SHORT_CUTS, Storage, Vcpu};
 use crate::cpu::Cpu;
 use crate::domain::Domain;
 use crate::error::Misuse;
@@ -60,7 +60,7 @@ impl<D: Deref<Target = Domain>, S: Storage> Vcpu<D, S> {
         hardware: &mut impl Hardware,
         ring: Ring,
     ) -> Result<(), Misuse> {
-        if self.counters.are_all_off() {
+        if self.counters.are_all_off() || SHORT_CUTS && self.shell.has_all_switched_off() {
             return Ok(());
         }
         match self.domain.model.event(NamedEvent::Instructions) {

@@ -94,7 +94,7 @@ impl<D: Deref<Target = Domain>, S: Storage> Vcpu<D, S> {
         shell.enter_guest();
         let news = core::mem::replace(&mut shell.news, News::empty());
         let interrupt = shell.line.hand_over(|| domain.model.masks_lvtpc());
-        let global_control = (cpu.gating() == Gating::VmxSwitched).then(|| {
+        let global_control = cpu.vmx_setup().map(|_| {
             let host = cpu.global_control();
             GlobalControlSlot { guest: shell.global_control_for_entry(host), host }
         });

@@ -9,8 +9,7 @@ use vpmu_core::{CounterId, CounterSet, Register};
 use super::cores::Qualifier;
 use super::registers as reg;
 use super::{
-    FIXED_CONTROL, METRICS, SLOTS, branch_records, features, generations, hazards, levelling, pebs,
-    ranges,
+    FIXED_CONTROL, METRICS, SLOTS, branch_records, features, generations, levelling, pebs, ranges,
 };
 use crate::p6::{self, FIRST_COUNTER, FIRST_SELECT};
 use crate::shared::{self, BTF, DEBUGCTL, LBR, bank};
@@ -135,8 +134,7 @@ fn general_counter(spec: &Spec, id: CounterId, whole_writes: bool, builder: &mut
     };
 
     let physical = Control::new(newest(&selects), CounterSet::of(id), accepted);
-    let plain_select =
-        !(EventSelect::UNIT_MASK.put(hazards::suspect_unit_mask(spec).into()) | any_thread);
+    let plain_select = !(reg::UNIT_MASK_2.mask | any_thread);
     let (plain_select, counters) = match levelling::restricts_records(spec, control) {
         true => (0, physical.counters.with(DebugStore::BUFFER, true)),
         false => (plain_select, physical.counters),

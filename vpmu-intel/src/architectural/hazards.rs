@@ -17,12 +17,6 @@ const SEES_SIBLING: [(u16, u16, Errata); 4] = [
     (0xec, 0x02, SIBLING_EVENTS),
 ];
 
-/// The unit-mask bits without which no event sees the sibling.
-pub fn suspect_unit_mask(spec: &Spec) -> u16 {
-    let present = SEES_SIBLING.iter().filter(|(.., errata)| spec.suffers(*errata));
-    present.fold(0, |all, (_, bits, _)| all | bits)
-}
-
 pub fn withheld(spec: &Spec, Event { code, unit_mask }: Event) -> Option<&'static str> {
     const ALL_CORES: u16 = 0xc0;
     const ALL_AGENTS: u16 = 0x20;

@@ -266,8 +266,8 @@ impl<C: Controls, S: Storage> Hypervisor<C, S> {
     fn call_halt(&mut self) -> bool {
         let Self { guest, cpu, pmu, .. } = self;
         guest.credit_instruction(cpu, pmu, Ring::Kernel).is_ok()
-            && matches!(guest.owed_interrupt(cpu, pmu), Ok(None))
             && guest.save(cpu, pmu).is_ok()
+            && matches!(guest.owed_interrupt(cpu, pmu), Ok(None))
     }
 
     #[inline(never)]

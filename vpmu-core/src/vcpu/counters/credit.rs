@@ -32,12 +32,17 @@ impl<S: Storage> Counters<S> {
     #[inline(always)]
     pub fn may_count_instructions(&self, domain: &Domain, instructions: Event) -> bool {
         let enabled = self.programs.enabled();
-        let selects_them = |id: CounterId| {
-            self.registers.control(ControlId(id.0)) as u8 == instructions.code as u8
-        };
         !SHORT_CUTS
             || enabled.meets(domain.may_count_instructions)
-            || (enabled & domain.layout.plainly_selected).iter().any(selects_them)
+            || (enabled & domain.layout.plainly_selected)
+                .iter()
+                .any(|id| self.may_select(id, instructions))
+    }
+
+    /// For a counter with a plain select: `false` if that cannot name `event`.
+    #[inline(always)]
+    fn may_select(&self, id: CounterId, event: Event) -> bool {
+        self.registers.control(ControlId(id.0)) as u8 == event.code as u8
     }
 
     /// The counters that are switched on and count in some ring, whatever they count.
@@ -61,6 +66,7 @@ impl<S: Storage> Counters<S> {
     }
 
     /// Those of `among` that count `event`, and have the bit for `privilege`.
+    #[inline]
     pub fn counting_event(
         &self,
         domain: &Domain,
@@ -68,12 +74,16 @@ impl<S: Storage> Counters<S> {
         event: Event,
         privilege: ProgramFlags,
     ) -> CounterSet {
-        let counts = |program: Program| {
-            counts_occurrences(program)
-                && program.has(privilege)
-                && domain.model.spec.family.counts(program.event, event)
+        let is_plain = |id| SHORT_CUTS && domain.layout.plainly_selected.contains(id);
+        let counts = |&id: &CounterId| {
+            (!is_plain(id) || self.may_select(id, event)) && {
+                let program = self.registers.program(domain, id);
+                counts_occurrences(program)
+                    && program.has(privilege)
+                    && domain.model.spec.family.counts(program.event, event)
+            }
         };
-        self.programs_of(domain, among).filter(|&(_, it)| counts(it)).map(|(id, _)| id).collect()
+        (among & domain.layout.counting).iter().filter(counts).collect()
     }
 
     /// Those of `among` that count in some ring, with their programs.

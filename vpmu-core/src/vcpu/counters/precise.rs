@@ -71,7 +71,7 @@ impl<S: Storage> Counters<S> {
         self.precise_flags.as_mut().iter_mut().for_each(|flags| *flags |= flagged & precise);
     }
 
-    /// After a write of a control, or a nudge: a reload would put the guest's own value in hardware.
+    /// Before an entry: a reload would put the guest's own value in hardware.
     #[inline]
     pub fn remove_precise_offsets<H: Hardware>(&mut self, cx: &mut Context<'_, H>) {
         let offset = self.precise(cx.domain) & self.residency.offset();

@@ -76,7 +76,7 @@ impl<S: Storage> Counters<S> {
         Some(())
     }
 
-    /// Changes the event of a prepared counter, or starts or stops it. The event must be permitted.
+    /// Changes the event of a prepared counter, or starts or stops it.
     #[inline(always)]
     pub fn write_select_quickly<H: Hardware>(
         &mut self,
@@ -86,12 +86,14 @@ impl<S: Storage> Counters<S> {
     ) -> Option<()> {
         let (id, counter) = (ControlId(shortcut.index), shortcut.counter);
         if !self.plan.quick_selects().meets(counter)
+            || !cx.domain.plain_events.has(EventSelect(select))
             || EventSelect::INTERRUPT.is_set(select) != self.programs.interrupting().meets(counter)
         {
             return None;
         }
-        *self.registers.control_mut(id)? = select;
-        if EventSelect::ENABLE.is_set(select) != self.programs.enabled().meets(counter) {
+        // No counter is refused or excluded under this plan, so its select says whether it is enabled.
+        let old = core::mem::replace(self.registers.control_mut(id)?, select);
+        if EventSelect::ENABLE.is_set(old ^ select) {
             self.set_enabled(self.programs.enabled() ^ counter);
         }
         let physical = cx.cpu.controls();

@@ -23,7 +23,7 @@ pub struct BranchEntry {
 /// freeze in software hides the enable bit, so the control traps wherever one is likely.
 pub(super) fn control_is_own<H>(cx: &Context<'_, H>) -> bool {
     let (guest, host) = (&cx.domain.layout, cx.cpu.layout());
-    let rules = [guest, host].map(|it| it.branch_block.at(Slot::CONTROL).map(|run| run.rule));
+    let rules = [guest, host].map(|it| it.branch_block.control().map(|run| run.rule));
     matches!(rules, [Some(guests), Some(hosts)] if guests == hosts)
         && !cx.shell.branches_are_frozen(cx.domain)
         && (!cx.shell.wants_branch_freeze(cx.domain)
@@ -31,12 +31,18 @@ pub(super) fn control_is_own<H>(cx: &Context<'_, H>) -> bool {
             || cx.shell.allows_hardware_freeze())
 }
 
+/// The bit of the register in [`Slot::CONTROL`] that starts recording, or zero.
+#[inline]
+fn control_enable(domain: &Domain) -> u64 {
+    domain.layout.branch_block.control().map_or(0, |run| run.active)
+}
+
 impl Recorders {
     /// Whether the guest has switched recording on. It may be frozen.
     #[inline]
     pub(super) fn wants_recording(&self, shell: &Shell, domain: &Domain) -> bool {
         shell.globals().debug_control() & domain.layout.branches.debug_enable() != 0
-            || self.branches.is_active(&domain.layout.branch_block)
+            || self.branches.get(Slot::CONTROL) & control_enable(domain) != 0
     }
 
     /// Call it after [`Self::prepare`]. Nothing is recorded unless the stack is lent.
@@ -60,7 +66,7 @@ impl Recorders {
 
     #[inline]
     pub(super) fn control_for_hardware(&self, shell: &Shell, domain: &Domain) -> u64 {
-        let enable = domain.layout.branch_block.at(Slot::CONTROL).map_or(0, |run| run.active);
+        let enable = control_enable(domain);
         self.branches.get(Slot::CONTROL) & if self.may_record(shell, domain) { !0 } else { !enable }
     }
 
@@ -73,7 +79,7 @@ impl Recorders {
         domain: &Domain,
         saved: impl FnOnce() -> u64,
     ) {
-        match (domain.layout.branches.switch, domain.layout.branch_block.at(Slot::CONTROL)) {
+        match (domain.layout.branches.switch, domain.layout.branch_block.control()) {
             (Some(BranchSwitch::DebugControl(enable)), _) if self.may_record(shell, domain) => {
                 let is_stopped = saved() & enable == 0;
                 if is_stopped {
@@ -103,9 +109,9 @@ impl Recorders {
     /// What Intel's processors do as they deliver a debug exception.
     pub(crate) fn stop_recording(&mut self, shell: &mut Shell, domain: &Domain) {
         shell.clear_branch_enable(domain);
-        let is_intels = domain.layout.branches.switch == Some(BranchSwitch::Vmcs);
-        if let Some(run) = domain.layout.branch_block.at(Slot::CONTROL).filter(|_| is_intels) {
-            self.branches.set(Slot::CONTROL, self.branches.get(Slot::CONTROL) & !run.active);
+        if domain.layout.branches.switch == Some(BranchSwitch::Vmcs) {
+            self.branches
+                .set(Slot::CONTROL, self.branches.get(Slot::CONTROL) & !control_enable(domain));
         }
     }
 

@@ -84,6 +84,12 @@ impl Shell {
         self.invalidate_plan();
     }
 
+    /// Whether the global control is known to stop every counter, as while Linux reprograms any.
+    #[inline(always)]
+    pub fn has_all_switched_off(&self) -> bool {
+        self.globals.control == 0 && !self.plan_flags().contains(Flags::GLOBAL_NEEDS_READING)
+    }
+
     /// The short cut for a write of the global control: the next VM entry will load it.
     #[inline(always)]
     pub fn set_global_control_quickly(&mut self, value: u64) -> Option<()> {
