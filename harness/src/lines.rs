@@ -1,6 +1,7 @@
 //! Reads text a line at a time, in constant memory. Every reader gets its lines from here.
 
 mod clean;
+pub(crate) mod table;
 
 use std::borrow::Cow;
 use std::fs::File;

@@ -1,17 +1,9 @@
 //! One line of a CPUID dump.
 
-use std::sync::LazyLock;
-
-use regex::{Captures, Regex};
-
 use crate::Problem;
 use crate::error::excerpt;
+use crate::lines::table::{Field, Found, Row, Table, row};
 use crate::trace::Leaf;
-
-const REGISTERS: [&str; 4] = ["eax", "ebx", "ecx", "edx"];
-
-/// What the tools put between fields.
-const SEPARATORS: [char; 6] = [':', '-', '=', '[', ']', ','];
 
 /// How a line says which leaf it gives.
 #[derive(Clone, Copy)]
@@ -29,30 +21,42 @@ enum Naming {
     ByLastLine,
 }
 
-/// What comes before the four registers. A leaf that was passed over would read as zeros, so these
-/// match damaged lines too. The first that matches is taken.
-#[rustfmt::skip]
-const FORMATS: [(&str, Naming); 9] = [
-    // AIDA64, EVEREST and InstLatx64. `CPUID Revision` and the like are notes.
-    (r"^(?i-u:CPUID)[ \t]+(?<leaf>[0-9][[:word:]]{4,}|[[:xdigit:]]{8})(?-u:\b)", Naming::Padded),
-    // x86info
-    (r"eax in: *(?<leaf>[[:word:]]*)", Naming::Short),
-    // `cpuid -r`, whose old versions print no subleaf, behind anything.
-    (r"(?<leaf>[[:word:]]*)(?:[ \t]+(?<subleaf>0[xX][[:xdigit:]]{1,7}))?[: \t]*(?<rest>(?i-u:eax=0x))", Naming::Padded),
-    // CPU-Z
-    (r"^(?<leaf>0[xX][[:xdigit:]]{8})(?-u:\b)(?:[ \t]+(?<subleaf>0[xX][[:xdigit:]]{1,7}):)?", Naming::Padded),
-    // libcpuid
-    (r"basic_cpuid\[(?<index>[0-9]{1,4})\]", Naming::LeafFrom(0)),
-    (r"ext_cpuid\[(?<index>[0-9]{1,4})\]", Naming::LeafFrom(0x8000_0000)),
-    (r"intel_fn4\[(?<index>[0-9]{1,4})\]", Naming::SubleafOf(4)),
-    // VirtualBox's log
-    (r"Gst:[ \t]+(?<leaf>[[:xdigit:]]{8})(?:/(?<subleaf>[[:xdigit:]]+))?[ \t]", Naming::ForNextLine),
-    (r"Hst:[ \t]", Naming::ByLastLine),
+static FORMATS: Table<Naming> = Table::new(FIELDS, ROWS);
+
+const FIELDS: &[Field] = &[
+    ("eax", r"\w+\b", "eax"),
+    ("ebx", r"\w+\b", "ebx"),
+    ("ecx", r"\w+\b", "ecx"),
+    ("edx", r"\w+\b", "edx"),
+    ("subleaf", r"0[xX][[:xdigit:]]{1,7}\b", "the subleaf"),
+    ("index", r"\d{1,4}", "the index"),
 ];
 
-static PATTERNS: LazyLock<[Regex; FORMATS.len()]> = LazyLock::new(|| {
-    FORMATS.map(|(pattern, _)| Regex::new(pattern).expect("the pattern is valid"))
-});
+/// Each may have its name in front, and AIDA64's note of the subleaf may follow.
+const REGISTERS: &str = r"[-:=,\s]*(?i:eax[=:\s]+)?{eax} [-,\s]*(?i:ebx[=:\s]+)?{ebx}
+                          [-,\s]*(?i:ecx[=:\s]+)?{ecx} [-,\s]*(?i:edx[=:\s]+)?{edx}
+                          (?i:[\s\[]+SL\b~(?<noted>\w*))?";
+
+/// A leaf that was passed over would read as zeros, so the marks match damaged lines too.
+#[rustfmt::skip]
+const ROWS: &[Row<Naming>] = &[
+    // AIDA64, EVEREST and InstLatx64. `CPUID Revision` and the like are notes.
+    row(r"^(?i:CPUID)\s+(?<leaf>\d\w{4,}|[[:xdigit:]]{8})\b:?", REGISTERS, Naming::Padded),
+    // x86info
+    row(r"eax in: (?<leaf>\w*),?", REGISTERS, Naming::Short),
+    // `cpuid -r`, whose old versions print no subleaf, behind anything.
+    row(r"(?<leaf>\w*)(?:\s+{subleaf})?[:\s]*(?i:eax=0x)", REGISTERS, Naming::Padded),
+    // CPU-Z
+    row(r"^(?<leaf>0[xX][[:xdigit:]]{8})\s+{subleaf}:", REGISTERS, Naming::Padded),
+    row(r"^(?<leaf>0[xX][[:xdigit:]]{8})\b", REGISTERS, Naming::Padded),
+    // libcpuid
+    row(r"basic_cpuid\[{index}\]", REGISTERS, Naming::LeafFrom(0)),
+    row(r"ext_cpuid\[{index}\]", REGISTERS, Naming::LeafFrom(0x8000_0000)),
+    row(r"intel_fn4\[{index}\]", REGISTERS, Naming::SubleafOf(4)),
+    // VirtualBox's log
+    row(r"Gst:\s+(?<leaf>[[:xdigit:]]{8})(?:/(?<subleaf>[[:xdigit:]]+))?\s", "", Naming::ForNextLine),
+    row(r"Hst:\s", REGISTERS, Naming::ByLastLine),
+];
 
 /// Undoes the joining of lines that comes from concatenating files with no last line end.
 pub(super) fn pieces(line: &str) -> impl Iterator<Item = &str> {
@@ -72,26 +76,15 @@ pub(super) struct Reader {
 impl Reader {
     /// The leaf that `text` gives, or `None` for a heading or a note.
     pub fn parse(&mut self, text: &str) -> Result<Option<Leaf>, Problem> {
-        let mut formats = PATTERNS.iter().zip(FORMATS);
-        let found =
-            formats.find_map(|(pattern, (_, naming))| Some((pattern.captures(text)?, naming)));
-        let Some((found, naming)) = found else { return Ok(None) };
-        let Some((leaf, given)) = self.name(&found, naming)? else { return Ok(None) };
-
-        let start = found.name("rest").map_or(found.get_match().end(), |rest| rest.start());
-        let mut fields = text[start..]
-            .split(|c: char| c.is_whitespace() || SEPARATORS.contains(&c))
-            .filter(|field| !field.is_empty())
-            .peekable();
-        let mut registers = [0; 4];
-        for (register, name) in registers.iter_mut().zip(REGISTERS) {
-            fields.next_if(|label| label.eq_ignore_ascii_case(name));
-            *register = hex(fields.next(), name)?;
+        let Some(found) = FORMATS.find(text) else { return Ok(None) };
+        let Some((leaf, given)) = self.name(&found)? else { return Ok(None) };
+        if let Some(mismatch) = found.mismatch {
+            return Err(Problem::new(mismatch.cause));
         }
-        let subleaf = match (fields.next(), given, self.previous) {
-            (Some(note), ..) if note.eq_ignore_ascii_case("SL") => {
-                short_hex(fields.next(), "the subleaf")?
-            }
+        let [eax, ebx, ecx, edx] = ["eax", "ebx", "ecx", "edx"].map(|it| hex(found.field(it), it));
+        let registers = [eax?, ebx?, ecx?, edx?];
+        let subleaf = match (found.field("noted"), given, self.previous) {
+            (noted @ Some(_), ..) => short_hex(noted, "the subleaf")?,
             (_, Some(given), _) => given,
             // Some tools just repeat the leaf.
             (_, _, Some((previous, subleaf))) if previous == leaf => subleaf.saturating_add(1),
@@ -102,15 +95,11 @@ impl Reader {
     }
 
     /// The leaf, and the subleaf if the line gives one.
-    fn name(
-        &mut self,
-        found: &Captures,
-        naming: Naming,
-    ) -> Result<Option<(u32, Option<u32>)>, Problem> {
-        let field = |name| found.name(name).map(|it| it.as_str());
-        let index = || found["index"].parse::<u32>().expect("four digits fit");
+    fn name(&mut self, found: &Found<Naming>) -> Result<Option<(u32, Option<u32>)>, Problem> {
+        let field = |name| found.field(name);
+        let index = || found.number::<u32>("index").expect("four digits fit");
         let subleaf = field("subleaf").map(|it| short_hex(Some(it), "the subleaf")).transpose()?;
-        Ok(match naming {
+        Ok(match found.says {
             Naming::Padded => Some((hex(field("leaf"), "the leaf")?, subleaf)),
             Naming::Short => Some((short_hex(field("leaf"), "the leaf")?, None)),
             Naming::LeafFrom(first) => Some((first + index(), Some(0))),
@@ -133,7 +122,7 @@ fn digits(field: &str) -> &str {
 fn hex(field: Option<&str>, what: &str) -> Result<u32, Problem> {
     field
         .map(digits)
-        .filter(|digits| digits.len() == 8 && !digits.starts_with('+'))
+        .filter(|digits| digits.len() == 8)
         .and_then(|digits| u32::from_str_radix(digits, 16).ok())
         .ok_or_else(|| expected(&format!("{what} as eight hexadecimal digits"), field))
 }
@@ -148,5 +137,17 @@ fn expected(what: &str, found: Option<&str>) -> Problem {
     match found.map(excerpt) {
         Some(found) => Problem::new(format_args!("expected {what}, found `{found}`")),
         None => Problem::new(format_args!("the line ends before {what}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_row_compiles_and_gives_registers_or_announces_them() {
+        for (naming, fields) in FORMATS.compile_all() {
+            assert_eq!(fields.contains(&"edx"), !matches!(naming, Naming::ForNextLine));
+        }
     }
 }

@@ -49,13 +49,14 @@ impl Fragment {
             return false;
         }
         if let Break::CutOff(_) = self.reason {
-            let stands_alone = formats::parse(line, &mut Vec::new()) != Ok(false);
-            return !stands_alone || self.text.ends_with(':') && formats::is_bare_body(line);
+            // The fields of `kvm_msr` can also be read without its name.
+            return !formats::stands_alone(line)
+                || self.text.ends_with(':') && line.starts_with("msr_");
         }
         // A title, comment or assignment may end in the same way, and must not swallow a record.
         let records = |text: &str| {
             let mut records = Vec::new();
-            formats::parse(text, &mut records).map(|_| records)
+            formats::parse(text, &mut records).map(|()| records)
         };
         let (nothing, alone) = (Ok(Vec::new()), records(line));
         let is_whole = || records(&self.text).is_ok_and(|records| !records.is_empty());
@@ -180,18 +181,19 @@ impl Joiner {
     fn parse(&mut self, number: u64, line: &str) -> Option<Unreadable> {
         match formats::parse(line, &mut self.records) {
             // A paste may start in the middle of a line.
-            Ok(false)
+            Ok(())
                 if number > 1
+                    && self.records.is_empty()
                     && let Some(stray) = formats::stray_body(line) =>
             {
                 self.reject(number, line, stray);
             }
-            Ok(_) if self.records.is_empty() && formats::is_commented_out(line) => {
+            Ok(()) if self.records.is_empty() && formats::is_commented_out(line) => {
                 self.first_commented_out.get_or_insert(number);
                 self.skipped += 1;
             }
-            Ok(_) if self.records.is_empty() => self.skipped += u64::from(!line.starts_with('#')),
-            Ok(_) => {
+            Ok(()) if self.records.is_empty() => self.skipped += u64::from(!line.starts_with('#')),
+            Ok(()) => {
                 self.open = self.records.len();
                 self.entries.extend(self.records.drain(..).map(|record| Entry {
                     number,

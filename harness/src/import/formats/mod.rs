@@ -1,51 +1,78 @@
 //! The line formats of the tools that record MSR accesses.
 //!
-//! Every line is recognized on its own, so a file may mix formats and start anywhere.
+//! Every line is recognized on its own, so a file may mix formats and start anywhere. All that a
+//! program prints is in the table of [`messages`]. What a person types is read by [`script`].
 
-mod cursor;
+mod fields;
 mod linux_names;
-mod log;
+mod meaning;
 mod messages;
 mod prefix;
 mod printed;
 mod script;
 mod tracepoint;
-mod xen;
 
-pub(super) use cursor::Unreadable;
+pub(super) use fields::Unreadable;
+pub(super) use prefix::is_bare_prefix;
 pub(super) use printed::Printed;
 pub(super) use script::is_prompted;
-pub(super) use tracepoint::{is_bare_body, is_bare_prefix, stray_body};
 
 use super::record::{Access, Actor, Record};
+use crate::lines::table::{Table, row};
+use meaning::Says;
+use messages::MESSAGES;
 
-/// Adds what `line` reports to `records`, and says whether it is in a known format at all.
-pub(super) fn parse(line: &str, records: &mut Vec<Record>) -> Result<bool, Unreadable> {
+/// Adds what `line` reports to `records`.
+pub(super) fn parse(line: &str, records: &mut Vec<Record>) -> Result<(), Unreadable> {
     if line.starts_with('#') && line.ends_with("buffer started ####") {
         // ftrace's way to say that this CPU's earlier events were overwritten.
         records.push(Record::Gap);
-        return Ok(true);
+        return Ok(());
     } else if line.starts_with("# ") {
-        return Ok(true);
+        return Ok(());
     }
-    let is_tracepoint = tracepoint::parse(line, records)?;
     // A task's name may start with `#`. Any other such line is a comment.
-    if !records.is_empty() || line.starts_with('#') {
-        return Ok(true);
+    let is_comment = line.starts_with('#');
+    let mut rest = line;
+    while let Some(message) = MESSAGES.find(rest).filter(|it| !it.is_spoken_of()) {
+        if !message.is_tracepoint() {
+            if !is_comment && records.is_empty() {
+                records.extend(message.record()?);
+            }
+            return Ok(());
+        } else if !prefix::is_inside_event(message.before_mark()) {
+            records.extend(message.record()?);
+        }
+        // Mail programs run lines together.
+        rest = message.rest();
     }
-    let names_msr = line.contains("msr") || line.contains("MSR");
-    if names_msr && let Some(record) = xen::parse(line)? {
-        records.push(record);
-    } else if let Some(record) = log::parse(line)? {
-        records.push(record);
-    } else if !names_msr {
-        records.extend(xen::schedule(line));
-    } else if let Some(record) = tracepoint::unnamed_kvm_msr(line)? {
-        records.push(record);
-    } else if !is_tracepoint {
+    let may_be_call = || line.contains("msr") || line.contains("MSR");
+    if rest.len() == line.len() && !is_comment && may_be_call() && !prefix::has_event(line) {
         script::parse(line, records)?;
     }
-    Ok(is_tracepoint || !records.is_empty())
+    Ok(())
+}
+
+/// Whether `line` is a comment or in a known format, and so is not the rest of a wrapped line.
+pub(super) fn stands_alone(line: &str) -> bool {
+    let mut records = Vec::new();
+    line.starts_with('#')
+        || prefix::has_event(line)
+        || parse(line, &mut records).is_err()
+        || !records.is_empty()
+}
+
+/// The error for a line with the fields of an `msr` tracepoint, but nothing that says of which.
+pub(super) fn stray_body(line: &str) -> Option<Unreadable> {
+    // Drivers log registers of their own in the same words, but with more in front.
+    static STRAY: Table<()> =
+        Table::new(&[], &[row(r"(?i)(?:^|^\S*\s|msr.*\s)(?<msr>[\w()]+), value\b", "", ())]);
+    if !line.contains(',') || line.starts_with('#') {
+        return None;
+    }
+    let msr = fields::msr(STRAY.find(line)?.field("msr")?).ok()?;
+    let cause = "expected `write_msr:`, `read_msr:` or `rdpmc:` before the register".to_owned();
+    (!prefix::has_event(line)).then(|| Unreadable { msr: Some(msr), ..cause.into() })
 }
 
 /// Whether `line` calls `wrmsr` or `rdmsr`.
@@ -67,12 +94,14 @@ pub(super) fn is_commented_out(line: &str) -> bool {
 pub(super) fn reports_fault(line: &str, actor: Actor, access: &Access) -> bool {
     match actor {
         _ if matches!(line, "#GP" | "(#GP)") => true,
-        Actor::Xen { cpu, .. } => xen::injects_fault(line, cpu),
+        Actor::Xen { cpu, .. } => MESSAGES.find(line).is_some_and(|it| {
+            matches!(it.says, Says::XenFault) && prefix::xen_cpu(it.before_mark()) == cpu
+        }),
         Actor::Own { .. } => {
             line.contains("msr: CPU ")
                 && matches!(
-                    log::parse(line),
-                    Ok(Some(Record::Access(_, refused))) if refused.operation == access.operation
+                    MESSAGES.find(line).map(|it| it.record()),
+                    Some(Ok(Some(Record::Access(_, refused)))) if refused.operation == access.operation
                 )
         }
         Actor::Thread(_) => false,

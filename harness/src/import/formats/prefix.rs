@@ -1,100 +1,122 @@
-//! The task, CPU and time that ftrace, trace-cmd and perf print before an event.
+//! What tracers and logs print in front of a message, to say whom it is about.
 //!
-//! Columns come and go with options and versions, and a task's name may hold any character, so
-//! the prefix is read from its end.
+//! Columns come and go with options and versions, and a task's name may hold any character, so a
+//! tracer's prefix is read from its end.
 
-use super::cursor::{leading_number, trailing_number};
-use crate::import::record::Thread;
+use crate::import::record::{Actor, Thread, XenVcpu};
+use crate::lines::table::{Field, Row, Table, row};
 
-/// What the text before an event's name tells about the thread.
-pub(super) fn thread(prefix: &str) -> Thread {
-    let (task, cpu) = split_cpu(prefix);
-    let (task, group) = split_group(task.trim_ascii_end());
-    let (name, id, process) = split_ids(task);
-    Thread { cpu, id, process: group.or(process), vcpu: vcpu_index(name) }
+const FIELDS: &[Field] = &[
+    ("cpu", r"\d+", ""),
+    ("vcpu", r"\d+", ""),
+    ("id", r"\d+", ""),
+    ("process", r"\d+", ""),
+    ("time", r"(?:^|\s)\d+\.\d+:|\][\d.]+:|\dus.:", ""),
+];
+
+const fn layout(pattern: &'static str) -> Row<()> {
+    row(pattern, "", ())
 }
 
-/// The index in the name that QEMU, Firecracker, Cloud Hypervisor or crosvm gives a vCPU's thread.
-pub(super) fn vcpu_index(name: &str) -> Option<u32> {
-    if let Some((_, rest)) = name.rsplit_once("CPU ") {
-        // The latency layout cuts `CPU 10/KVM` short.
-        let (index, tail) = leading_number(rest)?;
-        return tail.starts_with('/').then_some(index);
-    }
-    let (stem, index) = trailing_number(name.trim_ascii_end())?;
-    stem.trim_ascii_end().ends_with("vcpu").then_some(index)
-}
-
-/// Whether `word` is a time as the tracers print it, less its colon.
-pub(super) fn is_time(word: &str) -> bool {
-    let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    match word.rsplit_once(']') {
-        Some((_, time)) => time.split('.').all(is_digits),
-        None => word
-            .split_once('.')
-            .is_some_and(|(seconds, fraction)| is_digits(seconds) && is_digits(fraction)),
-    }
-}
-
-/// The text before the CPU and time columns, and the CPU.
-fn split_cpu(prefix: &str) -> (&str, Option<u32>) {
-    if let Some((task, rest)) = prefix.rsplit_once('[')
-        && let Some((cpu, tail)) = leading_number(rest)
-        && tail.starts_with(']')
-    {
-        return (task, Some(cpu));
-    }
-    let prefix = prefix.trim_ascii_end();
-    // The function-graph tracer puts an event in a comment, after `CPU)` and perhaps the task.
-    if let Some((head, columns)) = prefix.strip_suffix("/*").and_then(|it| it.split_once(')'))
-        && let Some((_, cpu)) = trailing_number(head)
-    {
-        return (columns.split('|').next().unwrap_or(columns), Some(cpu));
-    }
-    // `trace-cmd report --ts-diff` follows the time with its difference from the last.
-    let prefix = prefix.rsplit_once(" (+").map_or(prefix, |(head, _)| head);
-    let head = match prefix.strip_suffix(':').map(split_last_word) {
-        Some((head, time)) if time.starts_with(|first: char| first.is_ascii_digit()) => head,
-        _ => return (prefix, None),
-    };
+/// From the CPU to the event's name. `trace-cmd report --ts-diff` adds `(+3000)` to the time.
+#[rustfmt::skip]
+static COLUMNS: Table<()> = Table::new(FIELDS, &[
+    layout(r"\[{cpu}\][^\[]*$"),
+    // The function-graph tracer puts the task after the CPU, and the event in a comment.
+    layout(r"{cpu}\)(?<task>[^|]*).*/\* $"),
     // The latency layout joins the CPU to four or five flags.
-    let (task, column) = split_last_word(head);
-    match leading_number(column) {
-        Some((cpu, flags)) if matches!(flags.len(), 4 | 5) && !flags.contains(['/', '-']) => {
-            (task, Some(cpu))
+    layout(r"(?:^|\s){cpu}[^\s\d/-][^\s/-]{3,4}\s+\d\S* : (?:\(\+\d+\) )?$"),
+    layout(r"(?:^|\s)\d\S* : (?:\(\+\d+\) )?$"),
+]);
+
+/// The numbers after a task's name. ftrace's `(tgid)` holds dashes if the process is unknown.
+#[rustfmt::skip]
+static IDS: Table<()> = Table::new(FIELDS, &[
+    layout(r"(?:^|\s){process}/{id} $"),
+    layout(r"(?:^|[-/\s]){id} (?:\( (?:{process}|-+)\) )?$"),
+]);
+
+/// What QEMU, and what Firecracker, Cloud Hypervisor and crosvm, call a vCPU's thread.
+static VCPU_NAMES: Table<()> =
+    Table::new(FIELDS, &[layout(r"CPU {vcpu}/\S* $"), layout("vcpu {vcpu} $")]);
+
+#[rustfmt::skip]
+static KVM_LOG: Table<()> = Table::new(FIELDS, &[
+    layout(r"kvm[\s:\[]+{process}[\]:\s]*(?:v?cpu{vcpu})?"),
+    // What syslog puts in front may hold anything, such as a host called `cpu12`.
+    layout(r"(?:kvm: |\bv)cpu{vcpu}"),
+]);
+
+#[rustfmt::skip]
+static XEN_CPUS: Table<()> = Table::new(FIELDS, &[
+    layout("CPU{cpu}"),
+    // xenalyze follows the time with one character per CPU, a blank among them, and `x` for this
+    // one. The trace's very first record has blanks for a time, and so no CPU can be told from it.
+    layout(r"\.\d+\s(?<others>[^x]*)x"),
+]);
+
+static EVENTS: Table<()> = Table::new(FIELDS, &[layout(r"{time} (?:\(\+\d+\) )?[a-z][^\s:]*:")]);
+static LAST_TIME: Table<()> = Table::new(FIELDS, &[layout("{time}[^:]*$")]);
+static FINAL_TIME: Table<()> = Table::new(FIELDS, &[layout("{time}$")]);
+
+/// The CPU in a tracer's prefix.
+pub(super) fn cpu(prefix: &str) -> Option<u32> {
+    COLUMNS.find(prefix)?.number("cpu")
+}
+
+/// All that a tracer's prefix tells about the thread.
+pub(super) fn thread(prefix: &str) -> Thread {
+    let columns = COLUMNS.find(prefix);
+    let task = columns.as_ref().map_or(prefix, |it| it.field("task").unwrap_or(it.before_mark()));
+    let ids = IDS.find(task);
+    let [id, process] = ["id", "process"].map(|name| ids.as_ref()?.number(name));
+    let vcpu = vcpu_index(ids.map_or(task, |ids| ids.before_mark()));
+    Thread { cpu: columns.and_then(|it| it.number("cpu")), id, process, vcpu }
+}
+
+/// The index in the name of a vCPU's thread.
+pub(super) fn vcpu_index(name: &str) -> Option<u32> {
+    VCPU_NAMES.find(name)?.number("vcpu")
+}
+
+/// The monitor and the vCPU in `kvm: 1009: cpu0` or `kvm [1021]: vcpu0`.
+pub(super) fn kvm_thread(prefix: &str) -> Thread {
+    let found = KVM_LOG.find(prefix);
+    let [process, vcpu] = ["process", "vcpu"].map(|name| found.as_ref()?.number(name));
+    Thread { process, vcpu, ..Thread::default() }
+}
+
+/// The CPU in the prefix of xenalyze or `xentrace_format`.
+pub(super) fn xen_cpu(prefix: &str) -> Option<u32> {
+    let found = XEN_CPUS.find(prefix)?;
+    found.number("cpu").or_else(|| found.field("others")?.len().try_into().ok())
+}
+
+/// Whom a line of Xen's trace with this prefix is about, if it names `vcpu`.
+pub(super) fn xen_actor(prefix: &str, vcpu: Option<XenVcpu>) -> Actor {
+    /// Until the scheduler says who runs on a CPU, xenalyze gives it a vCPU of this domain.
+    const UNKNOWN_DOMAIN: u32 = 32768;
+    match vcpu {
+        Some(XenVcpu { domain: UNKNOWN_DOMAIN, index }) => {
+            Actor::Xen { vcpu: None, cpu: Some(index) }
         }
-        _ => (head, None),
+        vcpu => Actor::Xen { vcpu, cpu: xen_cpu(prefix) },
     }
 }
 
-fn split_last_word(text: &str) -> (&str, &str) {
-    let text = text.trim_ascii_end();
-    text.rsplit_once(' ').unwrap_or(("", text))
+/// Whether `text` has a time and the name of any tracepoint.
+pub(super) fn has_event(text: &str) -> bool {
+    EVENTS.is_in(text)
 }
 
-/// Takes off ftrace's optional `(tgid)` column, which holds dashes if the group is unknown.
-fn split_group(task: &str) -> (&str, Option<u32>) {
-    match task.strip_suffix(')').and_then(|task| task.rsplit_once('(')) {
-        Some((task, group)) => (task.trim_ascii_end(), group.trim_ascii().parse().ok()),
-        None => (task, None),
-    }
+/// Whether what follows `prefix` is among the fields of some tracepoint, and is not one itself.
+pub(super) fn is_inside_event(prefix: &str) -> bool {
+    !LAST_TIME.is_in(prefix) && has_event(prefix)
 }
 
-/// Splits `name-tid`, `name tid`, `name/tid` or `name pid/tid` into name, thread and process.
-fn split_ids(task: &str) -> (&str, Option<u32>, Option<u32>) {
-    let Some((head, id)) = trailing_number(task) else {
-        return (task, None, None);
-    };
-    if let Some((name, process)) = head.strip_suffix('/').and_then(trailing_number)
-        && (name.is_empty() || name.ends_with(' '))
-    {
-        return (name, Some(id), Some(process));
-    }
-    match head.strip_suffix(['-', ' ', '/']) {
-        Some(name) => (name, Some(id), None),
-        None if head.is_empty() => (head, Some(id), None),
-        None => (task, None, None),
-    }
+/// Whether `line` is a prefix and no more, because it was wrapped before the event's name.
+pub(in crate::import) fn is_bare_prefix(line: &str) -> bool {
+    line.ends_with(':') && FINAL_TIME.is_in(line)
 }
 
 #[cfg(test)]

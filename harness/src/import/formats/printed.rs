@@ -1,6 +1,6 @@
 //! The value that msr-tools' `rdmsr` prints.
 
-use super::cursor::{Cursor, strip_hex_prefix};
+use crate::lines::table::{Table, row};
 
 /// How one call prints it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,22 +39,28 @@ impl Printed {
 
     /// The register's value, if `line` is such output, with or without a remark after it.
     pub fn read(self, line: &str, is_prompted: bool) -> Option<u64> {
-        let mut rest = Cursor::new(line);
-        let is_negative = self.radix == 10 && rest.eat("-");
-        let word = rest.word();
-        let is_alone = rest.rest().is_empty()
-            || line.contains(&format!("{word} "))
-                && rest.rest().starts_with(['<', '#', '/', '(', '-', '←']);
+        // `-c` writes a number as C does.
+        static OUTPUT: Table<()> = Table::new(
+            &[],
+            &[row(
+                r"^(?<minus>-)?(?<hex>0[xX])?(?<digits>[[:xdigit:]]+)U?(?:$|\s+(?:[<#/(-]|(?u:←)))",
+                "",
+                (),
+            )],
+        );
+        let found = OUTPUT.find(line)?;
+        let (digits, is_negative) = (found.field("digits")?, found.field("minus").is_some());
         // With no prompt to tell them apart, `cd` and `dd` are the next command.
-        let is_command =
-            !is_prompted && matches!(word, "cd" | "dd" | "bc" | "dc" | "df" | "cc" | "ed");
-        let digits = match self.radix {
-            16 => strip_hex_prefix(word).unwrap_or(word),
-            // `-c` writes an unsigned number as C does.
-            _ => word.trim_end_matches('U'),
-        };
-        let value =
-            u64::from_str_radix(digits, self.radix).ok().filter(|_| is_alone && !is_command)?;
+        let is_command = !is_prompted
+            && line.starts_with(digits)
+            && matches!(digits, "cd" | "dd" | "bc" | "dc" | "df" | "cc" | "ed");
+        if is_command
+            || is_negative && self.radix != 10
+            || found.field("hex").is_some() && self.radix != 16
+        {
+            return None;
+        }
+        let value = u64::from_str_radix(digits, self.radix).ok()?;
         let value = if is_negative { value.wrapping_neg() } else { value };
         Some(value << self.bits.trailing_zeros() & self.bits)
     }

@@ -1,6 +1,9 @@
 //! Shell scripts and transcripts that call msr-tools' `wrmsr` and `rdmsr`.
+//!
+//! A call is no line pattern: its options come in any order, and a line may hold several. Nor is a
+//! transcript valid shell, with its prompts and its prose, so quotes are dropped and not paired.
 
-use super::cursor::{Cursor, Parsed, strip_hex_prefix};
+use super::fields::{Parsed, Unreadable, c_number};
 use super::linux_names;
 use super::printed::Printed;
 use crate::import::record::{Access, Actor, Msr, Operation, Outcome, Record};
@@ -102,22 +105,31 @@ fn is_prose(before: &[&str], tool: Tool, operands: &[&str]) -> bool {
 }
 
 fn call(tool: Tool, arguments: &Arguments, records: &mut Vec<Record>) -> Parsed<()> {
-    let mut context = Cursor::new("");
     let Some((&register, values)) = arguments.operands.split_first() else {
         // After `-p $(...)` the operands seem to be another command's.
-        return not_from_shell(&context, arguments.cpu, "the CPU");
+        return not_from_shell(arguments.cpu, "the CPU");
     };
     let msr = if register.starts_with(char::is_uppercase) && register.contains('_') {
         linux_names::resolve(register)
     } else {
-        Msr::Address(c_number(&context, register, "the MSR")?)
+        Msr::Address(literal(register, "the MSR")?)
     };
-    context.about(msr.clone());
+    accesses(tool, arguments, &msr, values, records)
+        .map_err(|error| Unreadable { msr: Some(msr), ..error })
+}
+
+fn accesses(
+    tool: Tool,
+    arguments: &Arguments,
+    msr: &Msr,
+    values: &[&str],
+    records: &mut Vec<Record>,
+) -> Parsed<()> {
     if values.contains(&"->") {
         let cause = "`->` belongs in a .vpmu trace, which starts with a `machine` statement";
-        return Err(context.error(cause.into()));
+        return Err(cause.to_owned().into());
     }
-    let cpu = Some(c_number(&context, arguments.cpu, "the CPU")?);
+    let cpu = Some(literal(arguments.cpu, "the CPU")?);
     let mut push = |operation| {
         let printed =
             Printed::new(&arguments.format, arguments.field).filter(|_| tool == Tool::Rdmsr);
@@ -129,16 +141,19 @@ fn call(tool: Tool, arguments: &Arguments, records: &mut Vec<Record>) -> Parsed<
         records.push(Record::Access(Actor::Own { cpu }, access));
     };
     match (tool, values) {
-        (Tool::Wrmsr, []) => return Err(context.expected("the value")),
+        (Tool::Wrmsr, []) => {
+            let cause = "the line ends before the value".to_owned();
+            return Err(Unreadable { cut_off: true, ..cause.into() });
+        }
         (Tool::Wrmsr, _) => {
             for value in values {
-                let value = c_number(&context, value, "the value")?;
+                let value = literal(value, "the value")?;
                 push(Operation::Write(msr.clone(), value));
             }
         }
-        (Tool::Rdmsr, []) => push(Operation::Read(msr, None)),
+        (Tool::Rdmsr, []) => push(Operation::Read(msr.clone(), None)),
         (Tool::Rdmsr, [extra, ..]) => {
-            return Err(context.error(format!("rdmsr takes one MSR, but `{extra:.40}` follows")));
+            return Err(format!("rdmsr takes one MSR, but `{extra:.40}` follows").into());
         }
     }
     Ok(())
@@ -203,28 +218,15 @@ impl<'a> Arguments<'a> {
     }
 }
 
-/// A number as C's `strtoul` reads it: `186` is decimal and `010` octal.
-fn c_number<T: TryFrom<u64>>(context: &Cursor, word: &str, what: &str) -> Parsed<T> {
-    not_from_shell(context, word, what)?;
-    let (digits, radix) = match strip_hex_prefix(word) {
-        Some(digits) => (digits, 16),
-        None if word.starts_with('0') => (word, 8),
-        None => (word, 10),
-    };
-    let number = u64::from_str_radix(digits, radix).ok();
-    number.and_then(|number| T::try_from(number).ok()).ok_or_else(|| {
-        let bits = size_of::<T>() * 8;
-        context.error(format!(
-            "expected {what}, a number of at most {bits} bits in C syntax, found `{word:.40}`"
-        ))
-    })
+fn literal<T: TryFrom<u64>>(word: &str, what: &str) -> Parsed<T> {
+    not_from_shell(word, what)?;
+    c_number(word, what)
 }
 
-fn not_from_shell(context: &Cursor, word: &str, what: &str) -> Parsed<()> {
+fn not_from_shell(word: &str, what: &str) -> Parsed<()> {
     if word.contains('$') {
-        return Err(context.error(format!(
-            "{what} comes from the shell (`{word:.40}`); import the output of `sh -x SCRIPT`"
-        )));
+        let advice = "import the output of `sh -x SCRIPT`";
+        return Err(format!("{what} comes from the shell (`{word:.40}`); {advice}").into());
     }
     Ok(())
 }
