@@ -78,6 +78,8 @@ struct Joiner {
     open: usize,
     transcript: Transcript,
     skipped: u64,
+    /// The last of those and its number, for it may end in the first words of a message.
+    last_skipped: (String, Option<u64>),
     first_commented_out: Option<u64>,
 }
 
@@ -134,6 +136,12 @@ impl Joiner {
             Some(fragment) => {
                 self.abandon(fragment);
                 self.read(number, line);
+            }
+            None if self.last_skipped.1 == Some(number - 1)
+                && formats::is_split_between(&self.last_skipped.0, line) =>
+            {
+                self.skipped -= 1;
+                self.read(number - 1, &[&self.last_skipped.0, line].join(" "));
             }
             None => self.read(number, line),
         }
@@ -192,7 +200,13 @@ impl Joiner {
                 self.first_commented_out.get_or_insert(number);
                 self.skipped += 1;
             }
-            Ok(()) if self.records.is_empty() => self.skipped += u64::from(!line.starts_with('#')),
+            Ok(()) if self.records.is_empty() => {
+                if !line.starts_with('#') {
+                    self.skipped += 1;
+                    line.clone_into(&mut self.last_skipped.0);
+                    self.last_skipped.1 = Some(number);
+                }
+            }
             Ok(()) => {
                 self.open = self.records.len();
                 self.entries.extend(self.records.drain(..).map(|record| Entry {

@@ -47,3 +47,30 @@ fn a_title_that_ends_like_a_wrapped_line_swallows_nothing() {
         }
     }
 }
+
+#[test]
+fn a_message_may_be_wrapped_at_any_blank() {
+    for (prefix, message, expected) in [
+        ("kvm [7]: vcpu0 ", "Unhandled WRMSR(0xc2) = 0x5", "switch vm7.0; wrmsr 0xc2 5"),
+        ("kvm [7]: vcpu0 ", "ignored rdmsr: 0xc2", "switch vm7.0; rdmsr 0xc2"),
+        ("qemu: ", "failed to set MSR 0x38d to 0xb0", "switch vm.0; wrmsr 0x38d 0xb0 -> gp"),
+        ("(XEN) d2v0 ", "faking RDMSR 0x0000038f", "switch d2.0; rdmsr 0x38f"),
+        (
+            "",
+            "unchecked MSR access error: WRMSR to 0x38f (tried to write 0x1f)",
+            "switch guest.0; wrmsr 0x38f 0x1f -> gp",
+        ),
+    ] {
+        for (blank, _) in message.match_indices(' ') {
+            let pasted = format!("{prefix}{}\n{}", &message[..blank], &message[blank..]);
+            assert_eq!(import("haswell", &pasted), expected, "{pasted}");
+        }
+    }
+    assert_eq!(import("haswell", "This is ignored\nrdmsr 0xc1"), "switch guest.0; rdmsr 0xc1");
+}
+
+#[test]
+fn an_events_name_among_the_fields_of_another_is_not_an_event() {
+    let capture = "a-1 [000] 1.5: bprint: rdpmc: 12345\na-1 [000] 1.6: write_msr: 186, value 1";
+    assert_eq!(import("haswell", capture), "switch guest.0; wrmsr 0x186 1");
+}

@@ -62,6 +62,11 @@ pub(super) fn stands_alone(line: &str) -> bool {
         || !records.is_empty()
 }
 
+/// Whether the words that mark a message begin in `first` and end in `second`.
+pub(super) fn is_split_between(first: &str, second: &str) -> bool {
+    MESSAGES.is_in(&[first, second].join(" ")) && !MESSAGES.is_in(first) && !stands_alone(second)
+}
+
 /// The error for a line with the fields of an `msr` tracepoint, but nothing that says of which.
 pub(super) fn stray_body(line: &str) -> Option<Unreadable> {
     // Drivers log registers of their own in the same words, but with more in front.
