@@ -31,7 +31,7 @@ struct Fragment {
 enum Break {
     /// It ends in a mark that says so.
     Marked,
-    /// It is a tracer's prefix and no more.
+    /// It is a prefix and no more.
     Prefix,
     /// It lacks fields, and is wrong unless the next line has them.
     CutOff(Unreadable),
@@ -188,11 +188,9 @@ impl Joiner {
     /// Queues what `line` says, unless it is cut off.
     fn parse(&mut self, number: u64, line: &str) -> Option<Unreadable> {
         match formats::parse(line, &mut self.records) {
-            // A paste may start in the middle of a line.
             Ok(())
-                if number > 1
-                    && self.records.is_empty()
-                    && let Some(stray) = formats::stray_body(line) =>
+                if self.records.is_empty()
+                    && let Some(stray) = formats::stray_body(line, number == 1) =>
             {
                 self.reject(number, line, stray);
             }

@@ -1,6 +1,6 @@
 //! A capture as people paste or save it gives the same statements as a clean one.
 
-use crate::{failed_lines, import, replay};
+use crate::{error, failed_lines, import, replay};
 
 const CLEAN: &str = "\
 CPU 1/KVM-70 [002] ..... 1.100000: kvm_msr: msr_write 186 = 0x4300c0
@@ -73,4 +73,24 @@ fn a_message_may_be_wrapped_at_any_blank() {
 fn an_events_name_among_the_fields_of_another_is_not_an_event() {
     let capture = "a-1 [000] 1.5: bprint: rdpmc: 12345\na-1 [000] 1.6: write_msr: 186, value 1";
     assert_eq!(import("haswell", capture), "switch guest.0; wrmsr 0x186 1");
+}
+
+#[test]
+fn a_kvm_message_that_is_wrapped_after_its_prefix_keeps_its_vcpu() {
+    for rest in ["\nignored wrmsr: 0xc2 data 0x5", " disabled\nperfctr wrmsr: 0xc2 data 0x5"] {
+        let pasted = format!("[ 5.5] kvm [7]: vcpu1, guest rIP: 0xffffffff81000000{rest}");
+        assert_eq!(import("haswell", &pasted), "cpu 1; switch vm7.1; wrmsr 0xc2 5", "{pasted}");
+    }
+}
+
+#[test]
+fn a_first_line_that_was_turned_into_a_heading_is_not_lost_in_silence() {
+    for (heading, cause) in [
+        ("A-1 [000] 1.5: WRITE_MSR: 186, VALUE 1", "expected `write_msr:`"),
+        ("A 1 [000] 1.5: Msr:Write Msr: C1, value 1", "expected `write_msr:`"),
+        ("DEBUG - [F:1] FREEZE [0] REGISTER 0X38F , FLAGS: 0X0", "LIKWID's line"),
+    ] {
+        let error = error("haswell", &format!("{heading}\n{CLEAN}"));
+        assert!(error.line == Some(1) && error.problem.cause().contains(cause), "{error}");
+    }
 }

@@ -168,6 +168,7 @@ const ROWS: &[Row<Says>] = &[
     row(r"(?:DEBUG.*)?\] (?:READ_CTR|OVERFLOW[A-Z_]*) \[{cpu}\] Register", "{msr}", read(Cpu, Done)),
     row(r"(?:DEBUG.*)?\] (?:READ|SAFE)_\w* \[{cpu}\] Register", "{msr} , Flags: {value}", read(Cpu, Sampled)),
     row(r"DEBUG\s.*\s\[{cpu}\] Register", "{msr} , Flags: {value}", write(Cpu, Done)),
+    row(r"(?i)DEBUG\s.*\s\[\d+\] Register\s{msr}", "", Says::Refused("this is LIKWID's line, but not in its own capitals")),
 
     // How ftrace, trace-cmd, perf and Xen's tools say that their buffer overflowed.
     row(r"^LOST\s|\[LOST\s|EVENTS DROPPED\]|PERF_RECORD_LOST|lost_records", "", Says::Gap),

@@ -68,14 +68,16 @@ pub(super) fn is_split_between(first: &str, second: &str) -> bool {
 }
 
 /// The error for a line with the fields of an `msr` tracepoint, but nothing that says of which.
-pub(super) fn stray_body(line: &str) -> Option<Unreadable> {
+pub(super) fn stray_body(line: &str, is_first: bool) -> Option<Unreadable> {
     // Drivers log registers of their own in the same words, but with more in front.
     static STRAY: Table<()> =
-        Table::new(&[], &[row(r"(?i)(?:^|^\S*\s|msr.*\s)(?<msr>[\w()]+), value\b", "", ())]);
+        Table::new(&[], &[row(r"(?i)(?:^(?:\S*\s)?|msr.*\s)(?<msr>[\w()]+), value\b", "", ())]);
     if !line.contains(',') || line.starts_with('#') {
         return None;
     }
-    let msr = fields::msr(STRAY.find(line)?.field("msr")?).ok()?;
+    // A paste may start in the middle of an event's name.
+    let found = STRAY.find(line).filter(|it| !is_first || !it.before_mark().is_empty())?;
+    let msr = fields::msr(found.field("msr")?).ok()?;
     let cause = "expected `write_msr:`, `read_msr:` or `rdpmc:` before the register".to_owned();
     (!prefix::has_event(line)).then(|| Unreadable { msr: Some(msr), ..cause.into() })
 }

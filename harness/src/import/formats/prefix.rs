@@ -57,7 +57,8 @@ static XEN_CPUS: Table<()> = Table::new(FIELDS, &[
 
 static EVENTS: Table<()> = Table::new(FIELDS, &[layout(r"{time} (?:\(\+\d+\) )?[a-z][^\s:]*:")]);
 static LAST_TIME: Table<()> = Table::new(FIELDS, &[layout("{time}[^:]*$")]);
-static FINAL_TIME: Table<()> = Table::new(FIELDS, &[layout("{time}$")]);
+static ENDS: Table<()> =
+    Table::new(FIELDS, &[layout("{time}$"), layout(r"guest rIP: 0x\w+(?: disabled)?$")]);
 
 /// The CPU in a tracer's prefix.
 pub(super) fn cpu(prefix: &str) -> Option<u32> {
@@ -114,9 +115,9 @@ pub(super) fn is_inside_event(prefix: &str) -> bool {
     !LAST_TIME.is_in(prefix) && has_event(prefix)
 }
 
-/// Whether `line` is a prefix and no more, because it was wrapped before the event's name.
+/// Whether `line` is a prefix and no more, because it was wrapped before the message.
 pub(in crate::import) fn is_bare_prefix(line: &str) -> bool {
-    line.ends_with(':') && FINAL_TIME.is_in(line)
+    ENDS.is_in(line)
 }
 
 #[cfg(test)]
