@@ -81,33 +81,48 @@ impl<Says: Copy> Table<Says> {
         let first = mark.pattern().as_usize();
         let rows =
             (first..self.rows.len()).take_while(|&it| self.rows[it].mark == self.rows[first].mark);
-        let read = |row: usize, steps: usize| {
-            let Beginning { regex, names } = self.beginning(row, steps);
-            let mut captures = regex.create_captures();
-            let input = Input::new(line).range(mark.start()..).anchored(Anchored::Yes);
-            regex.search_captures(&input, &mut captures);
-            let (says, mark) = (self.rows[row].says, mark.range());
-            let found = Found { says, mismatch: None, line, mark, captures, names };
-            found.captures.is_match().then_some(found)
-        };
-        if let Some(whole) = rows.clone().find_map(|row| read(row, beginnings[row].len() - 1)) {
-            return Some(whole);
-        }
+        let mut whole = rows.clone().map(|row| (row, beginnings[row].len() - 1));
+        whole
+            .find_map(|(row, steps)| self.read(line, mark.range(), row, steps))
+            .or_else(|| self.read_damaged(line, mark.range(), rows))
+    }
 
-        let mut stops: Vec<_> = rows
-            .filter_map(|row| {
-                let mut steps = self.steps(row).enumerate().collect::<Vec<_>>().into_iter().rev();
-                steps.find_map(|(done, next)| Some((read(row, done)?, next)))
-            })
-            .collect();
+    /// Reads the mark and the first `steps` of a row.
+    fn read<'a>(
+        &'a self,
+        line: &'a str,
+        mark: Range<usize>,
+        row: usize,
+        steps: usize,
+    ) -> Option<Found<'a, Says>> {
+        let Beginning { regex, names } = self.beginning(row, steps);
+        let mut captures = regex.create_captures();
+        let input = Input::new(line).range(mark.start..).anchored(Anchored::Yes);
+        regex.search_captures(&input, &mut captures);
+        let says = self.rows[row].says;
+        captures.is_match().then_some(Found { says, mismatch: None, line, mark, captures, names })
+    }
+
+    /// Reads as far as any of `rows` goes, and says what those that go so far expect next.
+    fn read_damaged<'a>(
+        &'a self,
+        line: &'a str,
+        mark: Range<usize>,
+        rows: impl Iterator<Item = usize>,
+    ) -> Option<Found<'a, Says>> {
+        let stop = |row| {
+            let mut steps = self.steps(row).enumerate().collect::<Vec<_>>().into_iter().rev();
+            steps.find_map(|(done, next)| Some((self.read(line, mark.clone(), row, done)?, next)))
+        };
+        let mut stops: Vec<_> = rows.filter_map(stop).collect();
         let shortest_rest = stops.iter().map(|(found, _)| found.rest().len()).min()?;
         stops.retain(|(found, _)| found.rest().len() == shortest_rest);
         let mut expected: Vec<_> = stops.iter().map(|(_, step)| self.describe(step)).collect();
         expected.dedup();
         let (expected, (found, step)) = (expected.join(" or "), stops.swap_remove(0));
         let rest = found.rest().trim();
-        let is_cut =
-            step.starts_with(SKIP) || expected.contains(&format!("`{rest}")) || rest.is_empty();
+        let ends_inside_step = expected.contains(&format!("`{rest}"));
+        let is_cut = rest.is_empty() || ends_inside_step || step.starts_with(SKIP);
         let cause = match rest.split_whitespace().next() {
             Some(word) if !is_cut => format!("expected {expected}, found `{word:.40}`"),
             _ => format!("the line ends before {expected}"),

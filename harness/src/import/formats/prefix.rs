@@ -6,6 +6,7 @@
 use crate::import::record::{Actor, Thread, XenVcpu};
 use crate::lines::table::{Field, Row, Table, row};
 
+/// No layout has steps, so no error names these.
 const FIELDS: &[Field] = &[
     ("cpu", r"\d+", ""),
     ("vcpu", r"\d+", ""),
@@ -55,8 +56,11 @@ static XEN_CPUS: Table<()> = Table::new(FIELDS, &[
     layout(r"\.\d+\s(?<others>[^x]*)x"),
 ]);
 
+/// A time, and the name of any tracepoint.
 static EVENTS: Table<()> = Table::new(FIELDS, &[layout(r"{time} (?:\(\+\d+\) )?[a-z][^\s:]*:")]);
+/// A time with no name after it.
 static LAST_TIME: Table<()> = Table::new(FIELDS, &[layout("{time}[^:]*$")]);
+/// How a tracer's prefix and KVM's end.
 static ENDS: Table<()> =
     Table::new(FIELDS, &[layout("{time}$"), layout(r"guest rIP: 0x\w+(?: disabled)?$")]);
 
