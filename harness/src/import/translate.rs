@@ -224,7 +224,7 @@ impl Translator<'_> {
 impl Impossible {
     fn describe(&self) -> &'static str {
         match self {
-            Self::NotRun => "changed on the recording host, although it was not running",
+            Self::NotRun => "changed on the recording host, although it is not running here",
             Self::Backwards => "went backwards on the recording host",
             Self::Flags => "changed on the recording host in a way that no overflow explains",
             Self::Written => "did not keep its last value on the recording host",
