@@ -54,6 +54,8 @@ fn a_message_may_be_wrapped_at_any_blank() {
         ("kvm [7]: vcpu0 ", "Unhandled WRMSR(0xc2) = 0x5", "switch vm7.0; wrmsr 0xc2 5"),
         ("kvm [7]: vcpu0 ", "ignored rdmsr: 0xc2", "switch vm7.0; rdmsr 0xc2"),
         ("qemu: ", "failed to set MSR 0x38d to 0xb0", "switch vm.0; wrmsr 0x38d 0xb0 -> gp"),
+        ("00:01.5 ", "IEM: rdmsr(0xc1) -> #GP(0)", "switch vm.0; rdmsr 0xc1 -> gp"),
+        ("CPU 3/KVM 70 [002] 1.5: ", "msr_write 186 = 0x1", "cpu 2; switch vm.3; wrmsr 0x186 1"),
         ("(XEN) d2v0 ", "faking RDMSR 0x0000038f", "switch d2.0; rdmsr 0x38f"),
         (
             "",

@@ -93,8 +93,8 @@ const ROWS: &[Row<Says>] = &[
     // `perf script -F` can print `kvm_msr` without its name.
     row(r"^msr_read\s", "{msr} =? {value} {fault}?", read(TracedThread, Done)),
     row(r"^msr_write\s", "{msr} =? {value} {fault}?", write(TracedThread, Done)),
-    row(r"\bmsr_read\s{msr} =", "{value} {fault}?", read(TracedThread, Done)),
-    row(r"\bmsr_write\s{msr} =", "{value} {fault}?", write(TracedThread, Done)),
+    row(r"\bmsr_read\s{msr} (?:=|0x)", "{value} {fault}?", read(TracedThread, Done)),
+    row(r"\bmsr_write\s{msr} (?:=|0x)", "{value} {fault}?", write(TracedThread, Done)),
 
     // Linux, as a guest.
     row(LINUX, r"WRMSR to {msr} \(tried to write {value} \)", write(Cpu, Faulted)),

@@ -56,7 +56,7 @@ pub(super) fn parse(line: &str, records: &mut Vec<Record>) -> Result<(), Unreada
 /// Whether `line` is a comment or in a known format, and so is not the rest of a wrapped line.
 pub(super) fn stands_alone(line: &str) -> bool {
     let mut records = Vec::new();
-    line.starts_with('#')
+    line.starts_with('#') && !line.starts_with("#GP")
         || prefix::has_event(line)
         || parse(line, &mut records).is_err()
         || !records.is_empty()
