@@ -11,7 +11,8 @@ use crate::verify::{Report, TRACE_HEADING};
 const NOTES: &str = "\
 It needs root and Linux's msr driver, and refuses if a counter is in use. It enables no
 interrupt and no write to memory, and puts every register back. As with any write to an MSR,
-Linux logs a warning and marks itself as tainted until the next boot.
+Linux logs a warning and marks itself as tainted until the next boot. RDPMC is tested only
+while /sys/bus/event_source/devices/cpu*/rdpmc holds 2.
 
 Examples:
   sudo vpmu verify

@@ -11,7 +11,7 @@ use super::layout::Layout;
 use super::loan::{DEBUGCTL, Loan};
 use super::report::{Check, Report};
 use crate::Problem;
-use crate::describe::counter_name;
+use crate::describe::{counter_name, register_name};
 use crate::trace::{Expect, Statement};
 
 /// Why a trial ended early.
@@ -62,8 +62,10 @@ pub struct Bench<'a> {
     pub layout: &'a Layout,
     pub loan: Loan<'a>,
     pub report: Report,
-    /// The counters that may be written, and that have worked so far.
+    /// The counters that may be written, and that keep a value.
     pub counters: CounterSet,
+    /// Those of them that have not miscounted instructions.
+    pub working: CounterSet,
     model: Core,
     /// The registers that the next trial needs reset.
     written: BTreeSet<Register>,
@@ -78,6 +80,7 @@ impl<'a> Bench<'a> {
             loan: Loan::take(device, layout)?,
             report: Report::new(layout),
             counters: CounterSet::EMPTY,
+            working: CounterSet::EMPTY,
             model: Core::bare(layout.processor),
             written: BTreeSet::new(),
             log: Vec::new(),
@@ -167,7 +170,7 @@ impl<'a> Bench<'a> {
     }
 
     pub fn differs(&mut self, check: Check, at: Register, words: String, trace: Vec<Statement>) {
-        self.report.differs(self.layout, check, at, words, trace);
+        self.report.differs(check, register_name(&self.layout.model, at), words, trace);
     }
 
     /// The trial so far.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use vpmu_core::vendor::{EventSelect, Field, FixedControl, Target};
-use vpmu_core::{CounterId, CounterSet, Model, NamedEvent, Register, Request};
+use vpmu_core::{CounterId, CounterSet, Event, Model, NamedEvent, Register, Request};
 use vpmu_core::{CounterInfo, RegisterInfo};
 use vpmu_sim::{self as sim, Machine, Ring};
 
@@ -14,6 +14,7 @@ use crate::dump::Leaves;
 use crate::hypervisor::Host;
 use crate::trace::{Leaf, MachineSetup};
 
+pub const METRICS: Register = Register(0x329);
 const CESR: Register = Register(0x11);
 const CAPABILITIES: Register = Register(0x345);
 const FIXED_CONTROL: Register = Register(0x38d);
@@ -114,6 +115,16 @@ impl Layout {
         self.counters.iter().copied()
     }
 
+    /// Whether the library lists the erratum or hazard of this name.
+    pub fn suffers(&self, erratum: &str) -> bool {
+        self.model.errata().any(|name| name == erratum)
+    }
+
+    /// The first address of each count of `counters`, in their order.
+    pub fn counts(&self, counters: CounterSet) -> Vec<Register> {
+        self.counters().filter(|&(id, _)| counters.contains(id)).map(|it| it.1.count).collect()
+    }
+
     /// The bits of `counters` in the global registers.
     pub fn global_bits(&self, counters: CounterSet) -> u64 {
         let own = self.counters().filter(|&(id, _)| counters.contains(id));
@@ -162,6 +173,21 @@ impl Layout {
         program
     }
 
+    /// The same for any event in user mode, if a select of its own chooses it on each counter.
+    pub fn raw_program(&self, counters: CounterSet, event: Event) -> Option<Program> {
+        let mut program = Program { counters, controls: BTreeMap::new() };
+        for (_, info) in self.counters().filter(|&(id, _)| counters.contains(id)) {
+            let select = select(event, Ring::User)?;
+            let is_select = self.switches(info.control)?.running == EventSelect::ENABLE.mask;
+            // Where selects have no high bits of the code, those mean something else.
+            if !is_select || self.model.selected_event(info.control, select) != Some(event) {
+                return None;
+            }
+            program.controls.insert(info.control, select);
+        }
+        Some(program).filter(|_| !counters.is_empty())
+    }
+
     fn settings(
         &self,
         id: CounterId,
@@ -190,18 +216,22 @@ impl Layout {
             }
             Register(FIRST_CCCR..=LAST_CCCR) => Vec::new(),
             _ => {
-                const HIGH_CODE: Field = Field::bits("", 35, 32);
-                const HIGH_UNIT_MASK: Field = Field::bits("", 47, 40);
-                let request = Request { event, user, kernel: !user, period: None };
-                let select = EventSelect::encode(&request, Some(HIGH_CODE), Some(HIGH_UNIT_MASK));
                 // On the P6, the first select enables both counters.
                 let is_p6 = self.model.version() == 0 && control == Register(0x187);
                 let enable = is_p6.then_some((Register(0x186), EventSelect::ENABLE.mask));
-                select
-                    .map_or(Vec::new(), |it| enable.into_iter().chain([(control, it.0)]).collect())
+                select(event, ring)
+                    .map_or(Vec::new(), |it| enable.into_iter().chain([(control, it)]).collect())
             }
         }
     }
+}
+
+fn select(event: Event, ring: Ring) -> Option<u64> {
+    const HIGH_CODE: Field = Field::bits("", 35, 32);
+    const HIGH_UNIT_MASK: Field = Field::bits("", 47, 40);
+    let user = ring == Ring::User;
+    let request = Request { event, user, kernel: !user, period: None };
+    EventSelect::encode(&request, Some(HIGH_CODE), Some(HIGH_UNIT_MASK)).map(|select| select.0)
 }
 
 /// What makes some counters count.

@@ -8,7 +8,7 @@ use vpmu_core::vendor::Target;
 use vpmu_core::{CounterId, CounterSet, Register};
 
 use super::layout::Layout;
-use super::{Answer, Device};
+use super::{Answer, Device, Neighbour, Work};
 use crate::Problem;
 use crate::describe::register_name;
 
@@ -30,22 +30,11 @@ pub struct Loan<'a> {
 impl<'a> Loan<'a> {
     /// Only reads.
     pub fn take(device: &'a mut dyn Device, layout: &'a Layout) -> Result<Self, Problem> {
-        let others = [DEBUGCTL, PEBS_ENABLE].into_iter();
-        let others = others.filter(|&register| layout.model.is_arch_pmu_msr(register));
-        let mut found = BTreeMap::new();
-        for register in layout.registers.iter().map(|info| info.register).chain(others) {
-            let Ok(value) = device.read(register)? else { continue };
-            // With PEBS on, the overflow of any counter might write to memory.
-            let running = match register {
-                PEBS_ENABLE => u64::MAX,
-                _ => layout.switches(register).map_or(0, |it| it.running),
-            };
-            if value & running != 0 {
-                let name = register_name(&layout.model, register);
-                let cause = format!("a counter is in use: {name} holds {value:#x}");
-                return Err(Problem::new(cause).suggest(FREE_THE_COUNTERS));
-            }
-            found.insert(register, value);
+        let found = idle_registers(layout, "", |register| device.read(register))?;
+        // A write here might reach a neighbour's counters.
+        for Neighbour { cpu, .. } in device.neighbours().unwrap_or_default() {
+            let place = format!(" on CPU {cpu}");
+            idle_registers(layout, &place, |register| device.read_on(cpu, register))?;
         }
         Ok(Self { device, layout, found, is_changed: false })
     }
@@ -74,8 +63,21 @@ impl<'a> Loan<'a> {
         self.device.read(register)
     }
 
-    pub fn spin(&mut self, rounds: u32) {
-        self.device.spin(rounds);
+    pub fn perform(&mut self, work: Work) -> Result<(), Problem> {
+        self.device.perform(work)
+    }
+
+    pub fn rdpmc(&mut self, index: u32) -> Answer<u64> {
+        self.device.rdpmc(index)
+    }
+
+    pub fn read_on(&mut self, cpu: usize, register: Register) -> Answer<u64> {
+        self.device.read_on(cpu, register)
+    }
+
+    /// For questions only, so that no write gets round the loan.
+    pub fn device(&self) -> &dyn Device {
+        self.device
     }
 
     /// # Panics
@@ -187,6 +189,32 @@ impl<'a> Loan<'a> {
         }
         Ok(self.device.read(register)? == Ok(value))
     }
+}
+
+/// What each register that can be read holds, unless a counter is in use.
+fn idle_registers(
+    layout: &Layout,
+    place: &str,
+    mut read: impl FnMut(Register) -> Answer<u64>,
+) -> Result<BTreeMap<Register, u64>, Problem> {
+    let others = [DEBUGCTL, PEBS_ENABLE].into_iter();
+    let others = others.filter(|&register| layout.model.is_arch_pmu_msr(register));
+    let mut found = BTreeMap::new();
+    for register in layout.registers.iter().map(|info| info.register).chain(others) {
+        let Ok(value) = read(register)? else { continue };
+        // With PEBS on, the overflow of any counter might write to memory.
+        let running = match register {
+            PEBS_ENABLE => u64::MAX,
+            _ => layout.switches(register).map_or(0, |it| it.running),
+        };
+        if value & running != 0 {
+            let name = register_name(&layout.model, register);
+            let cause = format!("a counter is in use{place}: {name} holds {value:#x}");
+            return Err(Problem::new(cause).suggest(FREE_THE_COUNTERS));
+        }
+        found.insert(register, value);
+    }
+    Ok(found)
 }
 
 impl Drop for Loan<'_> {

@@ -6,11 +6,11 @@ use vpmu_core::vendor::Target;
 use vpmu_core::{CounterSet, Register, RegisterInfo};
 
 use super::bench::{Bench, Kind, Mismatch};
+use super::layout::METRICS;
 use super::loan::{DEBUGCTL, Loan};
 use super::report::Check;
 use crate::Problem;
 
-const METRICS: Register = Register(0x329);
 const FREEZE_ON_PMI: u64 = 1 << 12;
 
 pub fn check(bench: &mut Bench) -> Result<(), Problem> {
@@ -98,7 +98,7 @@ fn aliases(bench: &mut Bench) -> Result<(), Problem> {
     Ok(())
 }
 
-fn is_tested(bench: &Bench, info: &RegisterInfo) -> bool {
+pub fn is_tested(bench: &Bench, info: &RegisterInfo) -> bool {
     let is_left_out =
         info.counters != CounterSet::EMPTY && (info.counters & bench.counters).is_empty();
     bench.has(info.register) && !is_left_out
@@ -171,7 +171,7 @@ fn controls(bench: &mut Bench) -> Result<(), Problem> {
 }
 
 /// The bits of a control that neither its family nor the simulator holds to be dangerous.
-fn harmless_bits(bench: &mut Bench, register: Register) -> u64 {
+pub fn harmless_bits(bench: &mut Bench, register: Register) -> u64 {
     let switches = bench.layout.switches(register).unwrap_or_default();
     // AnyThread sees nothing while the counter stands still. Version 5 leaves its fate open.
     let any_thread = if bench.layout.model.version() < 5 { switches.any_thread } else { 0 };

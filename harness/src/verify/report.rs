@@ -20,7 +20,11 @@ pub enum Check {
     Counts,
     Ticks,
     Clocks,
+    Rdpmc,
+    Rings,
     Stopping,
+    SharedRegisters,
+    SiblingEvents,
     Overflow,
     Status,
     Aliases,
@@ -42,6 +46,16 @@ impl Check {
             Self::Counts => ("exact counts", "perf shows wrong counts, or zeros."),
             Self::Ticks => ("rr's ticks", "rr refuses to record, or its replay diverges."),
             Self::Clocks => ("clocks advance", "perf shows zeros, and takes no samples of them."),
+            Self::Rdpmc => {
+                ("RDPMC", "Software that reads counts with it gets wrong ones, or faults.")
+            }
+            Self::Rings => ("user and kernel", "Counts with `:u` or `:k` include the other ring."),
+            Self::SharedRegisters => {
+                ("shared registers", "Where one is shared, CPUs can change each other's counts.")
+            }
+            Self::SiblingEvents => {
+                ("sibling's events", "A guest could watch another on its sibling thread.")
+            }
             Self::Stopping => ("counters stop", "Counts include work that was not asked for."),
             Self::Overflow => ("overflow", "Sampling loses samples, or stalls."),
             Self::Status => ("status bits", "A driver may fault as it acknowledges an overflow."),
@@ -53,19 +67,20 @@ impl Check {
     }
 }
 
-/// Registers that differ from the model in the same way.
+/// Registers or events that differ from the model in the same way.
 #[derive(Debug)]
 pub struct Difference {
     pub check: Check,
-    registers: Vec<String>,
+    names: Vec<String>,
     words: String,
-    /// For the first register. It starts from a reset, and its last statement is the difference.
+    /// For the first name. It starts from a reset, and its last statement is the difference. It is
+    /// empty if the language cannot show that.
     trace: Vec<Statement>,
 }
 
 impl Display for Difference {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}.", self.registers.join(", "), self.words)
+        write!(f, "{}: {}.", self.names.join(", "), self.words)
     }
 }
 
@@ -122,20 +137,18 @@ impl Report {
 
     pub(super) fn differs(
         &mut self,
-        layout: &Layout,
         check: Check,
-        register: Register,
+        name: String,
         words: String,
         trace: Vec<Statement>,
     ) {
-        let name = register_name(&layout.model, register);
         match self.differences.iter_mut().find(|it| it.check == check && it.words == words) {
-            Some(same) if same.registers.contains(&name) => {}
-            Some(same) => same.registers.push(name),
+            Some(same) if same.names.contains(&name) => {}
+            Some(same) => same.names.push(name),
             None => {
                 let place = self.differences.partition_point(|it| it.check <= check);
                 self.differences
-                    .insert(place, Difference { check, registers: vec![name], words, trace });
+                    .insert(place, Difference { check, names: vec![name], words, trace });
             }
         }
     }
@@ -144,7 +157,7 @@ impl Report {
         self.differences.is_empty()
     }
 
-    /// A trace that expects what the device did, and so fails once for each difference.
+    /// A trace that expects what the device did, and so fails once for each difference that it shows.
     pub fn trace(&self) -> impl Display {
         fmt::from_fn(|f| {
             writeln!(f, "{TRACE_HEADING}\n# {}", self.heading)?;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::cmd;
 
 use super::checks::{self, Check, Expected};
@@ -15,7 +15,7 @@ use crate::paths;
 use crate::shell::shell;
 
 pub const VERIFY: Scenario =
-    Scenario { title: "`vpmu verify`: verdict; refusals; a signal; kernel log", run };
+    Scenario { title: "`vpmu verify`: verdict; a signal; RDPMC; refusals; kernel log", run };
 
 pub const VERIFY_KVM: Scenario =
     Scenario { title: "`vpmu verify` on KVM's PMU, without churn", run: on_kvm };
@@ -38,7 +38,21 @@ const PREPARE: &str = r#"
 const VERDICT: Check = Check {
     title: "The verdict",
     command: |_| format!("{PREPARE} vpmu verify; echo status $?; compare"),
-    judge: |_, output| has(output, &["agrees   exact counts", "status 0", "put back"], "agrees"),
+    judge: |_, output| {
+        has(output, &["agrees   exact counts", "agrees   user and kernel"], "")?;
+        has(output, &["not tested: RDPMC", "run `echo 2 >", "not tested: sibling threads"], "")?;
+        has(output, &["status 0", "put back"], "agrees")
+    },
+};
+
+/// A hybrid processor has a folder for each type of core.
+const ALLOW_RDPMC: &str = "echo 2 | tee /sys/bus/event_source/devices/cpu*/rdpmc";
+
+/// Linux clears the counts when it allows RDPMC, so this comes after the comparisons.
+const RDPMC: Check = Check {
+    title: "RDPMC",
+    command: |_| format!("{ALLOW_RDPMC}; vpmu verify; echo status $?"),
+    judge: |_, output| has(output, &["agrees   RDPMC", "status 0"], "agrees"),
 };
 
 const SIGNAL: Check = Check {
@@ -79,7 +93,8 @@ fn has(output: &str, texts: &[&str], verdict: &str) -> Result<String> {
 fn run(machine: &Machine, expected: &Expected) -> Result<String> {
     let mut linux = Linux::new(Hypervisor::new(machine.clone(), true));
     linux.with.push(vpmu()?);
-    let verdicts = checks::run(&mut linux, expected, &[VERDICT, SIGNAL, REFUSALS, checks::LOG])?;
+    let verdicts =
+        checks::run(&mut linux, expected, &[VERDICT, SIGNAL, RDPMC, REFUSALS, checks::LOG])?;
     Ok(verdicts.into_iter().collect::<Result<Vec<_>>>()?.join("; "))
 }
 
@@ -95,19 +110,27 @@ fn on_kvm(machine: &Machine, _: &Expected) -> Result<String> {
     let scratch = tempfile::tempdir_in(paths::cache()?)?;
     let (mut host, command) = peers::under_kvm(
         inner,
-        "sh /modules; echo 0 >/proc/sys/kernel/nmi_watchdog; vpmu verify",
+        &format!("sh /modules; echo 0 >/proc/sys/kernel/nmi_watchdog; {ALLOW_RDPMC}; vpmu verify"),
         scratch.path(),
     )?;
     host.hypervisor.timeout = Some(900);
     // `amd_pmu_refresh` in Linux's `arch/x86/kvm/svm/pmu.c` reserves GuestOnly and HostOnly.
-    differs_in(&host.capture(command)?.stdout, &["a write of any of bits 41:40 is dropped"])
+    let report = host.capture(command)?.stdout;
+    has(&report, &["agrees   RDPMC"], "").context(report.clone())?;
+    differs_in(&report, &["a write of any of bits 41:40 is dropped"])
 }
 
 fn on_xen(machine: &Machine, _: &Expected) -> Result<String> {
     let mut dom0 = Linux::new(Hypervisor { xen: true, ..Hypervisor::new(machine.clone(), false) });
     dom0.with.push(vpmu()?);
-    // Xen faults on the reserved bits of a select, which AMD's processors drop.
-    differs_in(&dom0.capture("vpmu verify")?.stdout, &["any of bits 21, 39:36, 63:42 faults"])
+    let known = [
+        // A paravirtual kernel runs in ring 3, where Xen does not allow the instruction.
+        "RDPMC of it faults",
+        "it counts the kernel when set for user mode alone",
+        // Xen faults on the reserved bits of a select, which AMD's processors drop.
+        "any of bits 21, 39:36, 63:42 faults",
+    ];
+    differs_in(&dom0.capture(&format!("{ALLOW_RDPMC}; vpmu verify"))?.stdout, &known)
 }
 
 /// The report has the `known` differences, and no others.

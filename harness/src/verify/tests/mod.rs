@@ -1,168 +1,25 @@
 //! The checks, on simulated PMUs: sound ones, the library's, and some with a fault on purpose.
 
+mod devices;
+mod neighbours;
+mod rdpmc;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use vpmu_core::{AccessFault, Model, Register};
+use vpmu_core::AccessFault;
 use vpmu_sim::{self as sim, Core, Machine, Ring};
 
-use super::counting::LOOP_EVENTS;
+use self::devices::{Guest, Metal, get, put, run};
 use super::report::Check;
-use super::{Answer, Device, verify};
-use crate::hypervisor::{Host, Hypervisor, Site};
-use crate::offers::granting;
+use super::verify;
+use crate::hypervisor::Host;
 use crate::{Problem, replay_text};
 
 const ENABLE: u64 = 1 << 22;
-const INTERRUPT: u64 = 1 << 20;
 
 fn with_a_pmu() -> impl Iterator<Item = Machine> {
     let has_none = |it: &Machine| Host::of(it.clone()).model().no_pmu().is_some();
     Machine::all().filter(move |it| it.processor(0).itanium().is_none() && !has_none(it))
-}
-
-/// A processor with no hypervisor. Each hook may make it misbehave.
-struct Metal {
-    processor: sim::Processor,
-    core: Core,
-    on_read: fn(&mut sim::Cpu, u32) -> Option<Result<u64, AccessFault>>,
-    on_write: fn(&mut sim::Cpu, u32, u64) -> Option<Result<(), AccessFault>>,
-    on_event: fn(&mut sim::Cpu, sim::Event, u64),
-    /// It is told of each access, by its number.
-    on_access: fn(&mut sim::Cpu, usize) -> Result<(), Problem>,
-    accesses: usize,
-    writes: Vec<(Register, u64)>,
-}
-
-impl Metal {
-    fn new(processor: sim::Processor) -> Self {
-        Self {
-            processor,
-            core: Core::bare(processor),
-            on_read: |_, _| None,
-            on_write: |_, _, _| None,
-            on_event: run,
-            on_access: |_, _| Ok(()),
-            accesses: 0,
-            writes: Vec::new(),
-        }
-    }
-
-    fn named(name: &str) -> Self {
-        Self::new(Machine::named(name).unwrap().processor(0))
-    }
-
-    fn holding(mut self, values: &[(u32, u64)]) -> Self {
-        for &(msr, value) in values {
-            put(&mut self.core.cpu(0), msr, value).unwrap().unwrap();
-        }
-        self
-    }
-
-    fn state(&mut self) -> Vec<(Register, Option<u64>)> {
-        let cpu = self.core.cpu(0);
-        cpu.names().filter_map(sim::Name::register).map(|it| (it, cpu.peek(it))).collect()
-    }
-
-    fn access(&mut self) -> Result<sim::Cpu<'_>, Problem> {
-        self.accesses += 1;
-        let mut cpu = self.core.cpu(0);
-        (self.on_access)(&mut cpu, self.accesses)?;
-        // The way into the kernel and back.
-        cpu.run(sim::Event::Instructions, Ring::User, 17);
-        cpu.run(sim::Event::Instructions, Ring::Kernel, 200 + self.accesses as u64 % 7);
-        Ok(cpu)
-    }
-}
-
-fn run(cpu: &mut sim::Cpu, event: sim::Event, count: u64) {
-    cpu.run(event, Ring::User, count);
-}
-
-fn get(cpu: &sim::Cpu, msr: u32) -> u64 {
-    cpu.peek(Register(msr)).unwrap()
-}
-
-fn put(cpu: &mut sim::Cpu, msr: u32, value: u64) -> Option<Result<(), AccessFault>> {
-    Some(cpu.guest_write(Register(msr), value).map_err(|_| AccessFault))
-}
-
-impl Device for Metal {
-    fn cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
-        self.processor.cpuid(leaf, subleaf)
-    }
-
-    fn read(&mut self, register: Register) -> Answer<u64> {
-        let hook = self.on_read;
-        let mut cpu = self.access()?;
-        Ok(hook(&mut cpu, register.0).unwrap_or_else(|| cpu.peek(register).ok_or(AccessFault)))
-    }
-
-    fn write(&mut self, register: Register, value: u64) -> Answer<()> {
-        let hook = self.on_write;
-        let mut cpu = self.access()?;
-        let written =
-            hook(&mut cpu, register.0, value).or_else(|| put(&mut cpu, register.0, value));
-        // Only the intruder of the last test may arm an interrupt.
-        for event in LOOP_EVENTS {
-            for ring in [Ring::User, Ring::Kernel] {
-                let is_armed = cpu.until_interrupt(event.simulated, ring).is_some();
-                assert!(!is_armed || get(&cpu, 0x187) & INTERRUPT != 0, "{register:?} {value:#x}");
-            }
-        }
-        self.writes.push((register, value));
-        Ok(written.unwrap())
-    }
-
-    fn spin(&mut self, rounds: u32) {
-        for event in LOOP_EVENTS {
-            (self.on_event)(
-                &mut self.core.cpu(0),
-                event.simulated,
-                event.per_round * u64::from(rounds),
-            );
-        }
-    }
-}
-
-/// A guest of the library.
-struct Guest(Hypervisor, Vec<(u32, u32, [u32; 4])>);
-
-impl Guest {
-    fn of(host: Host, model: Model) -> Self {
-        let mut hypervisor = Hypervisor::new(host).unwrap();
-        let vcpu = hypervisor.add_vcpu(granting(model, Default::default()).into());
-        hypervisor.switch(0, Some(vcpu)).unwrap();
-        let guest = hypervisor.running(0).unwrap();
-        let leaves = (0..=0x23).chain(0x8000_0000..=0x8000_0022);
-        let questions = leaves.flat_map(|leaf| (0..16).map(move |subleaf| (leaf, subleaf)));
-        let answers =
-            questions.map(|(leaf, sub)| (leaf, sub, guest.cpuid(leaf, sub).into())).collect();
-        Self(hypervisor, answers)
-    }
-}
-
-impl Device for Guest {
-    fn cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
-        let mut answer = self.1.iter().find(|it| (it.0, it.1) == (leaf, subleaf)).unwrap().2;
-        answer[2] |= u32::from(leaf == 1) << 31;
-        answer
-    }
-
-    fn read(&mut self, register: Register) -> Answer<u64> {
-        self.0.run(0, sim::Event::Instructions, 200, &Site::KERNEL)?;
-        Ok(self.0.running(0)?.read(register).map_err(|_| AccessFault))
-    }
-
-    fn write(&mut self, register: Register, value: u64) -> Answer<()> {
-        Ok(self.0.running(0)?.write(register, value).map_err(|_| AccessFault))
-    }
-
-    fn spin(&mut self, rounds: u32) {
-        for event in LOOP_EVENTS {
-            let count = event.per_round * u64::from(rounds);
-            self.0.run(0, event.simulated, count, &Site::USER).unwrap();
-        }
-    }
 }
 
 #[test]
@@ -174,6 +31,8 @@ fn every_simulated_processor_agrees_and_is_left_as_it_was() {
             let report = verify(&mut metal).unwrap();
             assert!(report.agrees(), "{}: {report}", machine.name());
             assert!(report.to_string().contains("agrees   exact counts"), "{report}");
+            let has_rdpmc = report.to_string().contains("agrees   RDPMC");
+            assert_eq!(has_rdpmc, machine.name() != "pentium", "{report}");
             assert_eq!(metal.state(), before, "{}", machine.name());
 
             let mut core = Core::bare(processor);
@@ -337,7 +196,12 @@ fn wrong_counts_are_found() {
 }
 
 #[test]
-fn counters_that_do_not_stop_are_found() {
+fn counters_that_see_the_other_ring_are_found() {
+    let kernel_as_user = Metal {
+        on_system_call: |cpu, count| run(cpu, sim::Event::Instructions, count),
+        ..Metal::named("zen4")
+    };
+    finds(kernel_as_user, Check::Rings, "it counts the kernel when set for user mode");
     let one_ring = Metal {
         on_event: |cpu, event, count| {
             run(cpu, event, count);
@@ -345,7 +209,11 @@ fn counters_that_do_not_stop_are_found() {
         },
         ..skylake()
     };
-    finds(one_ring, Check::Stopping, "it counts user mode when set for the kernel");
+    finds(one_ring, Check::Rings, "it counts user mode when set for the kernel");
+}
+
+#[test]
+fn counters_that_do_not_stop_are_found() {
     let ungated = Metal {
         on_event: |cpu, event, count| {
             let control = get(cpu, 0x38f);
