@@ -169,6 +169,7 @@ pub mod lbr {
     /// Both rings, and every kind.
     pub const TAKES_ALL: u64 = 0x7f_0006;
     pub const FIRST_NEW_INFO: u32 = 0x1200;
+    pub const LAST_INFO: Register = Register(0x1e0);
     pub const LOGGED_COUNTS: u64 = 0xff << 32;
     pub const DEPTH: Register = Register(0x14cf);
     /// In leaf 0xd's list of supervisor states.
@@ -179,6 +180,10 @@ pub mod lbr {
     pub const IN_AMD_CONTROL: u64 = 1 << 6;
     /// The one record and the last exception that AMD had before its stack. They are the embedder's.
     pub const AMD_SINGLE: std::ops::RangeInclusive<u32> = 0x1db..=0x1de;
+
+    pub fn holds_address(Register(msr): Register) -> bool {
+        [FIRST_FROM, 0x6c0, 0x1500, 0x1600].contains(&(msr & !0x1f)) || matches!(msr, 0x1dd | 0x1de)
+    }
 
     pub fn is_entry(Register(msr): Register) -> bool {
         [FIRST_FROM, 0x6c0, FIRST_INFO, FIRST_NEW_INFO, 0x1500, 0x1600, 0xc001_0300]

@@ -141,8 +141,9 @@ impl Guest {
         let global_control = self.model().registers().find(|it| it.target == Target::GlobalControl);
         let global_control = global_control.map(|it| it.register).zip(snapshot.global_control);
         let registers = snapshot.registers.iter().map(|saved| (saved.register, saved.value));
+        // A guest without PEBS can have set that bit by hand.
         let pebs_status =
-            self.offer().pebs.then_some((INTEL_STATUS, snapshot.status & PEBS_BUFFER_FULL));
+            (snapshot.status & PEBS_BUFFER_FULL != 0).then_some((INTEL_STATUS, PEBS_BUFFER_FULL));
         for (register, value) in registers.chain(global_control).chain(pebs_status) {
             cpu.sim.restored_register(&mut self.judged, register, value);
         }

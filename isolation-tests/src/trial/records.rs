@@ -186,6 +186,8 @@ impl Trial {
             Value::Flip(bit) => old ^ 1 << (bit % 64),
             Value::Bits(bits) => bits,
         };
+        let xsaving = self.twin().filter(|_| choice >= 192);
+        let value = xsaving.map_or(value, |twin| twin.xsave_word(word, value));
         self.poke(address, value)
     }
 

@@ -111,12 +111,32 @@ impl Twin {
         match register.0 & !0x1f {
             _ if self.has_flags_in(register) => signs,
             lbr::FIRST_NEW_INFO => value & !lbr::LOGGED_COUNTS,
+            _ if register == lbr::LAST_INFO => value & !lbr::LOGGED_COUNTS,
+            _ if self.may_be_narrowed(register, value) => signs,
             _ if self.processor.cpuid(7, 0)[1] & HLE_OR_RTM != 0 => value,
             lbr::FIRST_FROM if self.has_format_4() => {
                 value & !lbr::TSX_FLAGS | signs & lbr::TSX_FLAGS
             }
             lbr::FIRST_INFO => value & !lbr::TSX_FLAGS,
             _ => value,
+        }
+    }
+
+    /// Whether `value` is an address for `register` that only five-level paging has. A levelled guest's
+    /// CPUID shows the host's width, which is for the embedder to level.
+    fn may_be_narrowed(&self, register: Register, value: u64) -> bool {
+        self.exceptions.spans_generations
+            && (lbr::holds_address(register) || register == DS_AREA)
+            && matches!(value >> 56, 0 | 0xff)
+    }
+
+    /// [`Self::without_doubtful_flags`] for word `index` of an XSAVES area.
+    /// The last exception's words are like an entry's.
+    pub fn xsave_word(&self, index: u64, value: u64) -> u64 {
+        match index.checked_sub(2).map(|it| it % 3) {
+            Some(2) => self.without_doubtful_flags(lbr::LAST_INFO, value),
+            Some(_) => self.without_doubtful_flags(lbr::LAST_FROM, value),
+            None => value,
         }
     }
 

@@ -100,11 +100,12 @@ impl Judge {
             && pmu.registers[Slot::count(counter)] == low_bits(pmu.rules().width(counter))
     }
 
-    /// `guest` has run with such counts, so later credits go on from them.
+    /// `guest` has run with such counts, so later credits go on from them. A stopped counter may not
+    /// be in hardware at all.
     #[inline]
     pub(super) fn adopt_retries(&self, pmu: &Pmu, guest: &mut Guest) {
         if self.offer.pebs {
-            for counter in members(Pebs::enabled(&pmu.registers)) {
+            for counter in members(Pebs::set_up(&pmu.registers)) {
                 if self.is_retried(pmu, guest, counter) {
                     guest.remember(Slot::count(counter), pmu.registers[Slot::count(counter)]);
                 }

@@ -117,15 +117,20 @@ impl Pebs {
         (registers[PEBS_ENABLE] & 0xffff | registers[PEBS_ENABLE] >> 32 << FIXED) as Counters
     }
 
-    /// Those of them that are set to count, and that the global control lets count.
-    pub fn running(registers: &Registers) -> Counters {
+    /// Those of them that are set to count.
+    pub fn set_up(registers: &Registers) -> Counters {
         let is_set_up = |counter| match counter {
             ..FIXED => select(registers, counter).enable(),
             _ => registers[FIXED_CONTROL] & FixedControl::BOTH_RINGS.placed(counter) != 0,
         };
+        set_of(members(Self::enabled(registers)).filter(|&n| is_set_up(n)))
+    }
+
+    /// Those of these that the global control lets count.
+    pub fn running(registers: &Registers) -> Counters {
         let is_let =
             |counter: usize| registers[Slot::GLOBAL_CONTROL] & global_bits(1 << counter) != 0;
-        set_of(members(Self::enabled(registers)).filter(|&n| is_set_up(n) && is_let(n)))
+        set_of(members(Self::set_up(registers)).filter(|&n| is_let(n)))
     }
 
     /// The groups in a record for `counters`, with the count of branch records.
