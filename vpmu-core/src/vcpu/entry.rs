@@ -212,7 +212,7 @@ impl<H: Hardware, S: Storage> OnCpu<'_, H, S> {
             let doorbell = signals.take_doorbell();
             // Only a guest with branch records has a use for knowing.
             if S::HAS_FACILITIES && !doorbell.evidence().is_empty() {
-                signals.strays().rule_out();
+                signals.strays().note_interrupt();
             }
             if self.counters.answer_doorbell_quickly(&mut self.cx, doorbell).is_none() {
                 self.reborrow().answer_doorbell(doorbell);

@@ -160,7 +160,7 @@ impl<S: Storage> Counters<S> {
         if samples && !core::mem::replace(&mut self.overflows.has_sampled, true) {
             cx.shell.invalidate_plan();
         }
-        if doorbell.is_unexplained() && cx.cpu.nudged().is_empty() {
+        if doorbell.is_unexplained() && cx.cpu.nudged().is_empty() && self.may_see_overflow(cx) {
             cx.shell.line.claim_if_in_flight();
         }
 
@@ -192,6 +192,14 @@ impl<S: Storage> Counters<S> {
         self.adopt_nudges(cx);
         self.take_forwarded(cx, doorbell.forwarded());
         cx.shell.line.answer_physical(doorbell.left_masked());
+    }
+
+    /// Whether the guest's handler could find a cause, although hardware shows none. If not, the
+    /// interrupt is for an overflow that it has served: the last vCPU's came first, and passed for it.
+    fn may_see_overflow<H>(&self, cx: &Context<'_, H>) -> bool {
+        let guest = &cx.domain.layout;
+        guest.global.status.is_none()
+            || guest.flagged_in(cx.shell.status()).meets(self.programs.interrupting())
     }
 
     /// Ends a save's search for overflows, given the `flags` that it has read. Nothing stays behind
