@@ -40,6 +40,8 @@ impl Trial {
             && let Some(twin) = &mut self.vcpus[vcpu].twin
         {
             twin.due.allow_repeat();
+            // If it does, it freezes the branch records as any interrupt would.
+            twin.sampling.is_unpredictable |= twin.has_branches();
         }
     }
 

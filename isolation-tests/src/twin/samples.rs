@@ -71,6 +71,10 @@ impl Twin {
         self.sampling.is_unpredictable |= wrapped & left & was_zero != 0;
         // A counter that interrupts may be moved off zero while its record is owed.
         self.sampling.is_unpredictable |= taken.is_err() && self.driver().has_interrupting_zero();
+        if taken.is_err() && self.sampling.is_refused {
+            // The refusal switches PEBS off at once, so the record that was owed is forgotten.
+            self.without(vec![(PEBS_ENABLE, u64::MAX)], |_| ());
+        }
         events
     }
 
