@@ -153,7 +153,15 @@ impl<S: Storage> Counters<S> {
         cx: &mut Context<'_, H>,
         mut doorbell: Doorbell,
     ) {
-        let (signals, evidence) = (cx.cpu.signals(), doorbell.evidence());
+        let signals = cx.cpu.signals();
+        if !doorbell.evidence().is_empty() && signals.expects_late_interrupt() {
+            // This may be an earlier overflow's interrupt. This overflow's own would then come
+            // later, and be taken for a third's.
+            signals.set_expects_late_interrupt(false);
+            cx.hardware.wait_for_interrupt();
+            doorbell = doorbell.and(signals.take_doorbell());
+        }
+        let evidence = doorbell.evidence();
         let (offset, is_masked) = (self.residency.offset(), cx.shell.line.lvtpc().is_masked());
         // A count at an offset wraps in hardware on its way, unknown to the guest.
         let samples = !is_masked && !(evidence - offset).is_empty();
@@ -168,14 +176,7 @@ impl<S: Storage> Counters<S> {
         let is_guests = !evidence.is_empty() || doorbell.left_masked() || has_lost_flags;
         // A masked overflow's flag must not stay behind, where it would pass for a new one's.
         if self.plan.direct.status && !is_masked && !has_lost_flags {
-            if !evidence.is_empty() && signals.expects_late_interrupt() {
-                // This may be an earlier overflow's interrupt. This overflow's own would then come
-                // later, and be taken for a third's.
-                signals.set_expects_late_interrupt(false);
-                cx.hardware.wait_for_interrupt();
-                doorbell = doorbell.and(signals.take_doorbell());
-            }
-            self.overflows.report(cx.shell, doorbell.evidence());
+            self.overflows.report(cx.shell, evidence);
         } else if is_guests || !offset.is_empty() {
             // A count that goes in steps needs its next one even with no evidence, since a read may
             // have seen its wrap before the handler did.
