@@ -77,11 +77,18 @@ pub struct Layout {
 impl Layout {
     pub fn of(device: &mut dyn Device) -> Result<Self, Problem> {
         const HAS_CAPABILITIES: u32 = 1 << 15;
+        const APIC_ID: Field = Field::bits("initial APIC ID", 31, 24);
         let leaves = Leaves::collect(|leaf, subleaf| device.cpuid(leaf, subleaf));
         let plain = Self::new(&leaves, 0)?;
         if let Some(why) = plain.model.no_pmu() {
             let problem = Problem::new(format_args!("there is no PMU to test: {why}"));
             return Err(if plain.is_virtual() { problem.suggest(SHOW_A_PMU) } else { problem });
+        }
+        // NetBurst's registers have bits for each thread, and the checks set those of the first.
+        let is_second_thread = APIC_ID.get(device.cpuid(1, 0)[1].into()) % 2 == 1;
+        if plain.is_netburst() && plain.processor.threads() == 2 && is_second_thread {
+            return Err(Problem::new("this CPU is the second thread of a Pentium 4")
+                .suggest("give --cpu its sibling, which has the same registers"));
         }
         match leaves.cpuid(1, 0)[2] & HAS_CAPABILITIES {
             0 => Ok(plain),
@@ -152,12 +159,15 @@ impl Layout {
         }
     }
 
+    fn is_netburst(&self) -> bool {
+        self.switches(Register(FIRST_CCCR)).is_some()
+    }
+
     /// Whether `info` is a register that narrows events down, which CPUID does not promise.
     pub fn is_optional(&self, info: &RegisterInfo) -> bool {
-        let is_netburst = self.switches(Register(FIRST_CCCR)).is_some();
         matches!(info.target, Target::Control(_))
             && self.switches(info.register).is_none()
-            && !is_netburst
+            && !self.is_netburst()
     }
 
     /// The controls with which all of `counters` that can count `event` do so in `ring`, and those

@@ -14,6 +14,7 @@ const INTERRUPT: u64 = 1 << 20;
 /// A processor with no hypervisor. Each hook may make it misbehave.
 pub struct Metal {
     pub processor: sim::Processor,
+    pub apic_id: u8,
     pub core: Core,
     pub on_read: fn(&mut sim::Cpu, u32) -> Option<Result<u64, AccessFault>>,
     pub on_write: fn(&mut sim::Cpu, u32, u64) -> Option<Result<(), AccessFault>>,
@@ -37,6 +38,7 @@ impl Metal {
     pub fn new(processor: sim::Processor) -> Self {
         Self {
             processor,
+            apic_id: 0,
             core: Core::bare(processor),
             on_read: |_, _| None,
             on_write: |_, _, _| None,
@@ -109,7 +111,9 @@ pub fn put(cpu: &mut sim::Cpu, msr: u32, value: u64) -> Option<Result<(), Access
 
 impl Device for Metal {
     fn cpuid(&self, leaf: u32, subleaf: u32) -> [u32; 4] {
-        self.processor.cpuid(leaf, subleaf)
+        let mut answer = self.processor.cpuid(leaf, subleaf);
+        answer[1] |= if leaf == 1 { u32::from(self.apic_id) << 24 } else { 0 };
+        answer
     }
 
     fn read(&mut self, register: Register) -> Answer<u64> {

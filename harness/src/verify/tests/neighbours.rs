@@ -132,3 +132,11 @@ fn a_counter_that_a_neighbour_uses_is_a_refusal() {
     assert!(verify(&mut metal).unwrap_err().cause().contains("in use on CPU 1: IA32_PERFEVTSEL0"));
     assert_eq!(metal.writes, []);
 }
+
+#[test]
+fn only_a_pentium_4_must_be_tested_from_its_first_thread() {
+    let on_second = |machine| crate::verify::verify(&mut Metal { apic_id: 1, ..threaded(machine) });
+    let refusal = on_second("pentium4-ht").map(drop).unwrap_err();
+    assert!(refusal.cause().contains("second thread"), "{refusal}");
+    assert!(on_second("skylake").unwrap().agrees());
+}
