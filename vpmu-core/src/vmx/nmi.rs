@@ -118,6 +118,7 @@ mod tests {
 
     struct Fields(BTreeMap<u32, u64>);
 
+    #[expect(clippy::panic, reason = "this is how the test fails")]
     impl Vmcs for Fields {
         fn read(&self, field: u32) -> u64 {
             self.0.get(&field).copied().unwrap_or(0)
