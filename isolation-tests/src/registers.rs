@@ -178,8 +178,16 @@ pub mod lbr {
     pub const AMD_FILTER: Register = Register(0xc000_010e);
     pub const AMD_CONTROL: Register = Register(0xc000_010f);
     pub const IN_AMD_CONTROL: u64 = 1 << 6;
-    /// The one record and the last exception that AMD had before its stack. They are the embedder's.
-    pub const AMD_SINGLE: std::ops::RangeInclusive<u32> = 0x1db..=0x1de;
+    /// The one record and the last exception that P6 and AMD had before there were stacks.
+    pub const SINGLE: std::ops::RangeInclusive<u32> = 0x1db..=0x1de;
+
+    /// Whether some Intel model has this register for its legacy records.
+    pub fn is_legacy(Register(msr): Register) -> bool {
+        let is_entry = [FIRST_FROM, 0x6c0, FIRST_INFO].contains(&(msr & !0x1f));
+        let is_old_entry = matches!(msr, 0x40..=0x47 | 0x60..=0x63);
+        let is_netbursts = matches!(msr, 0x1d7 | 0x1d8 | 0x1da);
+        is_entry || is_old_entry || is_netbursts || [FILTER.0, TOP.0].contains(&msr)
+    }
 
     pub fn holds_address(Register(msr): Register) -> bool {
         [FIRST_FROM, 0x6c0, 0x1500, 0x1600].contains(&(msr & !0x1f)) || matches!(msr, 0x1dd | 0x1de)
@@ -223,8 +231,8 @@ pub mod ibs {
     pub const COUNTS_OPS: u64 = 1 << 19;
     pub const LVT_OFFSET: Register = Register(0xc001_103a);
 
-    /// In an x2APIC, with two of its values.
-    pub const EXTENDED_LVT: u32 = 0x850;
+    /// In an x2APIC, with two of their values.
+    pub const EXTENDED_LVT: std::ops::Range<u32> = 0x850..0x854;
     pub const NMI: u64 = 0x400;
     pub const MASKED: u64 = 0x1_0400;
 

@@ -8,7 +8,7 @@ use super::{Checked, ODD_ONE, Trial, Vcpu};
 use crate::Value;
 use crate::driver::{Driver, Write};
 use crate::family::Family;
-use crate::registers::{DEBUGCTL, FREEZE_ON_PMI, MISC_ENABLE, TSC, amd, ibs, intel, itanium};
+use crate::registers::{DEBUGCTL, FREEZE_ON_PMI, MISC_ENABLE, TSC, amd, ibs, intel, itanium, lbr};
 use crate::twin::Withheld;
 
 impl Trial {
@@ -28,6 +28,8 @@ impl Trial {
             Family::Itanium if address & 0x100 == 0 => itanium::pmc(address),
             Family::Itanium => itanium::pmd(address),
             _ if Register(address).as_indexed().is_some() => return Ok(()),
+            // The APIC is the embedder's, and the twin has none.
+            Family::Amd if ibs::EXTENDED_LVT.contains(&address) => return Ok(()),
             _ => {
                 self.read(Name::Rdpmc(address))?;
                 Register(address)
@@ -70,13 +72,15 @@ impl Trial {
             Some(DEBUGCTL) => return self.read_debug_control(),
             _ => {}
         }
-        let shows_through = self.shows_through(name) || self.is_ungranted_record(name);
-        let bare = self.twin().map(|twin| match (twin.withheld(name), name) {
-            (Some(Withheld::Absent), _) => Err(Fault::NoSuchRegister),
-            (Some(Withheld::Empty | Withheld::OnlyZero | Withheld::Unstartable(_)), _) => Ok(0),
-            (None, Name::Register(register)) => twin.pmu().guest_read(register),
-            (None, Name::Rdpmc(index)) => twin.pmu().guest_rdpmc(index),
-        });
+        let (shows_through, is_ungranted) =
+            (self.shows_through(name), self.is_ungranted_record(name));
+        let bare =
+            self.twin().filter(|_| !is_ungranted).map(|twin| match (twin.withheld(name), name) {
+                (Some(Withheld::Absent), _) => Err(Fault::NoSuchRegister),
+                (Some(Withheld::Empty | Withheld::OnlyZero | Withheld::Unstartable(_)), _) => Ok(0),
+                (None, Name::Register(register)) => twin.pmu().guest_read(register),
+                (None, Name::Rdpmc(index)) => twin.pmu().guest_rdpmc(index),
+            });
         let is_inexact = self.twin().is_some_and(|twin| twin.may_divide_more_slots(name));
         let doubtful = self.twin().map_or(0, |twin| twin.doubtful_bits(name));
         match bare {
@@ -121,12 +125,18 @@ impl Trial {
             && self.names.contains(&name)
     }
 
-    /// Whether `name` is a register of branch records, and the guest has none. Those of its model
-    /// read as zero and drop writes, and the others fault.
+    /// Whether `name` is a register of branch records that the guest is not granted. Those of its
+    /// model read as zero and drop writes, and the others fault.
     fn is_ungranted_record(&mut self, name: Name) -> bool {
-        self.family == Family::Intel
-            && self.record_names.contains(&name)
-            && self.twin().is_some_and(|twin| !twin.has_branches())
+        let (family, is_hosts) = (self.family, self.record_names.contains(&name));
+        let (Some(twin), Some(register)) = (self.twin(), name.register()) else { return false };
+        let is_single = lbr::SINGLE.contains(&register.0);
+        match family {
+            Family::P5 | Family::Itanium => false,
+            Family::Amd => is_single,
+            _ if twin.has_branches() => is_single && twin.pmu().peek(register).is_none(),
+            Family::Intel | Family::NetBurst => is_single || is_hosts || lbr::is_legacy(register),
+        }
     }
 
     fn await_freeze(&mut self, register: Register) -> Checked {

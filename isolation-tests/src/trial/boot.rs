@@ -9,7 +9,6 @@ use vpmu_sim::{Core, Machine, Name};
 
 use super::{CPUS, Checked, DOMAINS, Mismatch, ODD_ONE, Trial};
 use crate::family::Family;
-use crate::registers::lbr;
 use crate::{Kind, Offer, Setup};
 
 /// The counters that firmware may leave running: general counters 1 and 3, and fixed counter 2.
@@ -27,13 +26,8 @@ impl Trial {
         let family = Family::of(&Core::bare(machine.processor(0)).cpu(0));
         let mut setup = *setup;
         let is_granted = setup.offers.iter().any(|offer| offer.branches || offer.samples);
-        let is_pmus = |name: &Name| {
-            family != Family::Amd
-                || name.register().is_none_or(|it| !lbr::AMD_SINGLE.contains(&it.0))
-        };
         let mut bare = Core::bare(machine.processor(0));
-        let record_names =
-            bare.cpu(0).record_names().filter(|it| is_granted && is_pmus(it)).collect();
+        let record_names = bare.cpu(0).record_names().filter(|_| is_granted).collect();
         // The twins cannot follow a hole among the counters, and two counters are too few to share.
         let leaves_hole = family == Family::Itanium || machine.processor(0).threads() == 2;
         if leaves_hole || setup.reserve && !names.contains(&Name::Rdpmc(2)) {

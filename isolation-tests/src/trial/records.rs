@@ -140,7 +140,7 @@ impl Trial {
             twin.sampling.ibs_is_unmasked = wish.variant < 224;
             let value = if wish.variant < 224 { ibs::NMI } else { ibs::MASKED };
             self.require(Statement::Wrmsr {
-                msr: ibs::EXTENDED_LVT,
+                msr: ibs::EXTENDED_LVT.start,
                 value,
                 expect: Expect::Success,
             })?;
