@@ -1,6 +1,6 @@
 //! The interrupts that a vCPU gets, each held against its twin's.
 
-use vpmu_core::Lvtpc;
+use vpmu_core::{Lvtpc, Register};
 use vpmu_harness::internals::{Expect, Mode, Outcome, Statement};
 
 use super::{Checked, Trial};
@@ -41,7 +41,11 @@ impl Trial {
         {
             twin.due.allow_repeat();
             // If it does, it freezes the branch records as any interrupt would.
-            twin.sampling.is_unpredictable |= twin.has_branches();
+            let written = match *statement {
+                Statement::Wrmsr { msr, .. } => Some(Register(msr)),
+                _ => None,
+            };
+            twin.sampling.is_unpredictable |= twin.may_freeze_again(written);
         }
     }
 

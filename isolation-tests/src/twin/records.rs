@@ -103,6 +103,16 @@ impl Twin {
         self.pmu().peek(intel::STATUS).is_some_and(|it| it & lbr::FROZEN != 0)
     }
 
+    /// Whether PerfMonV2's repeated interrupt could freeze records that bare metal leaves running.
+    /// `written` is the register of a write that the twin has yet to follow.
+    pub fn may_freeze_again(&mut self, written: Option<Register>) -> bool {
+        let [status, debug_control] =
+            [amd::STATUS, DEBUGCTL].map(|it| self.pmu().peek(it).unwrap_or(0));
+        let awaits_freeze = debug_control & lbr::FREEZE != 0 && status & lbr::FROZEN == 0;
+        let may_change = matches!(written, Some(amd::STATUS_CLEAR | DEBUGCTL));
+        self.has_branches() && status & !lbr::FROZEN != 0 && (awaits_freeze || may_change)
+    }
+
     /// The nearest value for a register of Intel's records without the flags that errata make
     /// doubtful, or that the guest is not shown.
     pub(super) fn without_doubtful_flags(&self, register: Register, value: u64) -> u64 {
