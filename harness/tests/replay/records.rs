@@ -40,8 +40,10 @@ fn the_traces_hold_with_errata_a_vector_or_a_reserved_counter() {
 
 #[test]
 fn the_traces_hold_with_an_nmi_in_each_switch() {
+    // `nmi` lands an interrupt that is on its way, which would undo a trace that is about a later landing.
+    let suits = |line: &str| line.starts_with("switch") && !line.contains("outlasts this switch");
     for nmi in ["0", "1", "2", "3", "5", "40", "1 after", "4 after"] {
-        assert_all_hold(nmi, |_, line| match line.starts_with("switch") {
+        assert_all_hold(nmi, |_, line| match suits(line) {
             // One that came later could repeat an interrupt under PerfMonV2, so it is put off.
             true => format!("nmi {nmi}\n{line}\nnmi 1000000"),
             false => line.to_owned(),
