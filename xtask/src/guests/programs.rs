@@ -1,4 +1,4 @@
-//! Building and checking the workspace in `examples/hypervisors`.
+//! Building what the guests need: the workspace in `examples/hypervisors`, and the `vpmu` command.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -19,6 +19,14 @@ pub fn built(program: &str) -> Result<PathBuf> {
         Ok(()) => Ok(target().join("release").join(program)),
         Err(error) => bail!("cannot build examples/hypervisors: {error}"),
     }
+}
+
+/// The path of the `vpmu` command. Naming its package gives it the features that `cargo install`
+/// does, so that the two share one build.
+pub fn vpmu() -> Result<PathBuf> {
+    let (sh, target) = (shell()?, paths::root().join("target"));
+    run_quietly(cmd!(sh, "cargo build --release --package vpmu-harness --target-dir {target}"))?;
+    Ok(target.join("release/vpmu"))
 }
 
 /// The path of `workload` for a guest of `architecture`.

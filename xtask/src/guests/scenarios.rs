@@ -60,8 +60,9 @@ fn profile(machine: &Machine, expected: &Expected) -> Result<String> {
     let inside = checks::run(&mut linux, expected, &[checks::STAT_OF_SPLIT])?.remove(0)?;
 
     let (sh, workload) = (shell()?, programs::workload(Architecture::Amd64)?);
-    let vpmu = cmd!(sh, "cargo run --quiet --release -- profile --log {log} --folded {stacks}");
-    run_quietly(vpmu.arg(format!("--symbols=linux={}", workload.display())))?;
+    let vpmu = programs::vpmu()?;
+    let profile = cmd!(sh, "{vpmu} profile --log {log} --folded {stacks}");
+    run_quietly(profile.arg(format!("--symbols=linux={}", workload.display())))?;
     let stacks = fs::read_to_string(stacks)?;
     let samples = |function: &str| -> f64 {
         let rows = stacks.lines().filter_map(|row| row.rsplit_once(' '));
@@ -104,8 +105,8 @@ fn recording(machine: &Machine, _: &Expected) -> Result<String> {
     let finished = linux.capture(command)?;
     ensure!(finished.status == 0, "perf failed: {}", finished.stderr);
 
-    let sh = shell()?;
-    run_quietly(cmd!(sh, "cargo run --quiet --release -- replay {trace}"))?;
+    let (sh, vpmu) = (shell()?, programs::vpmu()?);
+    run_quietly(cmd!(sh, "{vpmu} replay {trace}"))?;
     let trace = fs::read_to_string(trace)?;
     for expected in ["rdpmc ", "pmis -> 1", "restore "] {
         ensure!(trace.contains(expected), "the recording has no `{expected}`");

@@ -1,18 +1,14 @@
 //! `vpmu verify` in Linux: its verdict on the library, on KVM and on Xen, and its care for the machine.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, ensure};
-use xshell::cmd;
 
 use super::checks::{self, Check, Expected};
 use super::hypervisor::Hypervisor;
 use super::linux::Linux;
-use super::peers;
 use super::scenarios::Scenario;
+use super::{peers, programs};
 use crate::machine::Machine;
 use crate::paths;
-use crate::shell::shell;
 
 pub const VERIFY: Scenario =
     Scenario { title: "`vpmu verify`: verdict; a signal; RDPMC; refusals; kernel log", run };
@@ -92,21 +88,15 @@ fn has(output: &str, texts: &[&str], verdict: &str) -> Result<String> {
 
 fn run(machine: &Machine, expected: &Expected) -> Result<String> {
     let mut linux = Linux::new(Hypervisor::new(machine.clone(), true));
-    linux.with.push(vpmu()?);
+    linux.with.push(programs::vpmu()?);
     let verdicts =
         checks::run(&mut linux, expected, &[VERDICT, SIGNAL, RDPMC, REFUSALS, checks::LOG])?;
     Ok(verdicts.into_iter().collect::<Result<Vec<_>>>()?.join("; "))
 }
 
-fn vpmu() -> Result<PathBuf> {
-    let (sh, target) = (shell()?, paths::root().join("target"));
-    cmd!(sh, "cargo build --quiet --release --bin vpmu --target-dir {target}").quiet().run()?;
-    Ok(target.join("release/vpmu"))
-}
-
 fn on_kvm(machine: &Machine, _: &Expected) -> Result<String> {
     let mut inner = Linux::new(Hypervisor::new(machine.clone(), false));
-    inner.with.push(vpmu()?);
+    inner.with.push(programs::vpmu()?);
     let scratch = tempfile::tempdir_in(paths::cache()?)?;
     let (mut host, command) = peers::under_kvm(
         inner,
@@ -122,7 +112,7 @@ fn on_kvm(machine: &Machine, _: &Expected) -> Result<String> {
 
 fn on_xen(machine: &Machine, _: &Expected) -> Result<String> {
     let mut dom0 = Linux::new(Hypervisor { xen: true, ..Hypervisor::new(machine.clone(), false) });
-    dom0.with.push(vpmu()?);
+    dom0.with.push(programs::vpmu()?);
     let known = [
         // A paravirtual kernel runs in ring 3, where Xen does not allow the instruction.
         "RDPMC of it faults",
