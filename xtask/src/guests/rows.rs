@@ -106,7 +106,7 @@ pub fn quick() -> Vec<Row> {
         Row::Scenario(&RR, &SKYLAKE),
         Row::Scenario(&VERIFY, &CORE2),
     ];
-    rows.extend(["pentium", "pentium3", "pentium4-ht"].map(named).map(Row::Native));
+    rows.extend(["pentium", "pentium3", "pentium4-ht", "nehalem"].map(named).map(Row::Native));
     rows.extend(surveys(&OTHER_DRIVERS.map(named)));
     rows
 }

@@ -1,14 +1,26 @@
 //! What VMX's entries and exits do to the PMU, which neither emulator knows.
 
+use core::slice;
+
 use base::vmx::vmcs::{self, Field, entry, exit, processor, secondary};
 use vpmu_sim::{Entry, Exit, GlobalControl, VmxSwitch};
+
+const GLOBAL_CONTROL: u64 = 0x38f;
 
 /// The fields of a VMCS, and the global control's place in its MSR lists.
 pub trait Fields {
     fn get(&self, field: Field) -> u64;
     fn set(&mut self, field: Field, value: u64);
+
     /// The value in the list that the two fields describe, if it has the global control.
-    fn listed(&self, address: Field, count: Field) -> Option<&'static mut u64>;
+    fn listed(&self, address: Field, count: Field) -> Option<&'static mut u64> {
+        let count = self.get(count) as usize;
+        // SAFETY: the processor would read that memory, and the hypervisor is not running.
+        let list = (count > 0).then(|| unsafe {
+            slice::from_raw_parts_mut(self.get(address) as *mut [u64; 2], count)
+        })?;
+        list.iter_mut().find(|[msr, _]| *msr == GLOBAL_CONTROL).map(|[_, value]| value)
+    }
 
     fn has(&self, controls: Field, control: u64) -> bool {
         self.get(controls) & control != 0

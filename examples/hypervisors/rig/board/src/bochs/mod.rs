@@ -2,7 +2,6 @@
 
 mod rings;
 
-use core::slice;
 use core::sync::atomic::{AtomicU64, Ordering};
 
 use base::profile::Place;
@@ -36,7 +35,6 @@ pub static BOCHS: Emulator = Emulator {
     vmx_capability: |msr| (0x480..=0x491).contains(&msr).then(|| metal::try_read_msr(msr))?,
 };
 
-const GLOBAL_CONTROL: u32 = 0x38f;
 const EVENT_VALID: u64 = 1 << 31;
 const NMI: u64 = EVENT_VALID | 2 << 8 | 2;
 const BLOCKED_BY_NMI: u64 = 1 << 3;
@@ -117,15 +115,6 @@ impl Fields for OnBochs<'_> {
 
     fn set(&mut self, field: Field, value: u64) {
         field.write(value);
-    }
-
-    fn listed(&self, address: Field, count: Field) -> Option<&'static mut u64> {
-        let count = count.read() as usize;
-        // SAFETY: the processor would read that memory, and the hypervisor is not running.
-        let list = (count > 0).then(|| unsafe {
-            slice::from_raw_parts_mut(address.read() as *mut [u64; 2], count)
-        })?;
-        list.iter_mut().find(|[msr, _]| *msr == GLOBAL_CONTROL.into()).map(|[_, value]| value)
     }
 }
 

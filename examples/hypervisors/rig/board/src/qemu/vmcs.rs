@@ -3,10 +3,12 @@
 //! QEMU has no VMX, but is fast and reports branches. So the library is told that it runs on VMX, and
 //! the board does at SVM's entries and exits what this VMCS says of the PMU.
 
+use core::ptr;
+
 use arrayvec::ArrayVec;
 use base::vmx::vmcs::{self, Field, MsrBitmap, processor, secondary};
 use spin::{Mutex, MutexGuard, Once};
-use vpmu_core::vmx::{MsrList, Vmcs, VmxCapabilities};
+use vpmu_core::vmx::{MsrList, MsrLists, Vmcs, VmxCapabilities};
 use vpmu_core::{Extension, Register};
 
 use crate::board::{Board, Role};
@@ -16,8 +18,26 @@ static OF_GUESTS: [Once<Mutex<StandIn>>; 2] = [const { Once::new() }; _];
 
 /// One guest's.
 pub struct StandIn {
-    fields: ArrayVec<(u32, u64), 16>,
+    fields: Values,
+    lists: &'static mut MsrLists,
     pub(super) msr_bitmap: &'static mut MsrBitmap,
+}
+
+/// The fields that have been written, by encoding.
+#[derive(Default)]
+struct Values(ArrayVec<(u32, u64), 24>);
+
+impl Values {
+    fn read(&self, field: u32) -> u64 {
+        self.0.iter().find(|it| it.0 == field).map_or(0, |it| it.1)
+    }
+
+    fn write(&mut self, field: u32, value: u64) {
+        match self.0.iter_mut().find(|it| it.0 == field) {
+            Some(it) => it.1 = value,
+            None => self.0.push((field, value)),
+        }
+    }
 }
 
 /// What the simulated processor has: SVM for AMD's, and otherwise VMX.
@@ -29,7 +49,8 @@ pub fn extension() -> Extension {
         false => Extension::Vmx(VmxCapabilities {
             entry_controls: EVERY_CONTROL,
             exit_controls: EVERY_CONTROL,
-            msr_lists: false,
+            // An erratum keeps the library from using the fields on Nehalem and Westmere.
+            msr_lists: true,
         }),
     }
 }
@@ -51,7 +72,8 @@ impl StandIn {
         let msr_bitmap: &mut MsrBitmap = unsafe { metal::zeroed_pages() };
         // It is asked only about accesses that QEMU has not passed through.
         msr_bitmap.0.fill(0xff);
-        let mut new = Self { fields: ArrayVec::new(), msr_bitmap };
+        let lists = metal::allocate().write(MsrLists::default());
+        let mut new = Self { fields: Values::default(), lists, msr_bitmap };
         new.set(vmcs::PROCESSOR_CONTROLS, processor::MSR_BITMAP | processor::SECONDARY);
         new.set(vmcs::SECONDARY_CONTROLS, secondary::EPT);
         new
@@ -60,22 +82,20 @@ impl StandIn {
 
 impl Vmcs for StandIn {
     fn read(&self, field: u32) -> u64 {
-        self.fields.iter().find(|it| it.0 == field).map_or(0, |it| it.1)
+        self.fields.read(field)
     }
 
     fn write(&mut self, field: u32, value: u64) {
-        match self.fields.iter_mut().find(|it| it.0 == field) {
-            Some(it) => it.1 = value,
-            None => self.fields.push((field, value)),
-        }
+        self.fields.write(field, value);
     }
 
     fn msr_bitmap(&mut self) -> &mut [u8; 4096] {
         &mut self.msr_bitmap.0
     }
 
-    fn listed(&mut self, _: MsrList, _: Register) -> &mut u64 {
-        unreachable!("the library was told that there are no lists")
+    fn listed(&mut self, list: MsrList, msr: Register) -> &mut u64 {
+        let address = ptr::from_mut(self.lists).expose_provenance() as u64;
+        self.lists.listed(list, msr, address, |field, value| self.fields.write(field, value))
     }
 }
 
@@ -86,9 +106,5 @@ impl Fields for StandIn {
 
     fn set(&mut self, field: Field, value: u64) {
         self.write(field.0, value);
-    }
-
-    fn listed(&self, _: Field, _: Field) -> Option<&'static mut u64> {
-        None
     }
 }
