@@ -1,7 +1,9 @@
 //! Running other programs.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
-use xshell::{Cmd, Shell};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::paths;
 
@@ -10,6 +12,14 @@ pub fn shell() -> Result<Shell> {
     let sh = Shell::new()?;
     sh.change_dir(paths::root());
     Ok(sh)
+}
+
+/// Builds `package` for release, and returns the path of its `program`. Naming the package gives it
+/// the features that `cargo install` does, so that the two share one build.
+pub fn build_release(package: &str, program: &str) -> Result<PathBuf> {
+    let (sh, target) = (shell()?, paths::root().join("target"));
+    run_quietly(cmd!(sh, "cargo build --release --package {package} --target-dir {target}"))?;
+    Ok(target.join("release").join(program))
 }
 
 /// Runs `command`, showing its output only if it fails: standard output belongs to the guest.

@@ -6,7 +6,6 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use xshell::Shell;
 
 use super::hypervisor::Hypervisor;
 use super::linux::Linux;
@@ -94,7 +93,7 @@ pub fn under_kvm(inner: Linux, script: &str, scratch: &Path) -> Result<(Linux, &
     system.write(&initramfs)?;
 
     let mut host = Linux::new(Hypervisor { nested: true, ..inner.hypervisor });
-    host.with = vec![kvm::build_monitor(&Shell::new()?)?, kernel, initramfs];
+    host.with = vec![kvm::build_monitor()?, kernel, initramfs];
     // The monitor has no real-time clock, which Linux would poll for a second.
     let command = "kvm-monitor linux-on-kernel-pmu --kernel=/usr/bin/inner-kernel \
          --initramfs=/usr/bin/inner-system --append='console=ttyS0 quiet reboot=t panic=-1 \

@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 
 use crate::debian::{self, Architecture};
 use crate::paths;
-use crate::shell::{run_quietly, shell};
+use crate::shell::{build_release, run_quietly, shell};
 
 const I386_TARGET: &str = "i686-unknown-linux-gnu";
 
@@ -21,12 +21,9 @@ pub fn built(program: &str) -> Result<PathBuf> {
     }
 }
 
-/// The path of the `vpmu` command. Naming its package gives it the features that `cargo install`
-/// does, so that the two share one build.
+/// The path of the `vpmu` command.
 pub fn vpmu() -> Result<PathBuf> {
-    let (sh, target) = (shell()?, paths::root().join("target"));
-    run_quietly(cmd!(sh, "cargo build --release --package vpmu-harness --target-dir {target}"))?;
-    Ok(target.join("release/vpmu"))
+    build_release("vpmu-harness", "vpmu")
 }
 
 /// The path of `workload` for a guest of `architecture`.

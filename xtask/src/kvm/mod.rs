@@ -17,8 +17,8 @@ use crate::initramfs::Initramfs;
 use crate::kernel::{self, DebianKernel};
 use crate::machine::Machine;
 use crate::modules::{KVM_AMD, KVM_INTEL, Module};
-use crate::paths;
 use crate::qemu::Qemu;
+use crate::shell::build_release;
 
 const KERNEL_SERIES: &str = "6.12";
 const TIME_LIMIT: Duration = Duration::from_secs(600);
@@ -56,7 +56,7 @@ impl Kvm {
     /// Fails if a check does.
     pub fn run(&self) -> Result<()> {
         let sh = Shell::new()?;
-        let monitor = build_monitor(&sh)?;
+        let monitor = build_monitor()?;
         let machine = self.machine.to_string();
         if self.linux {
             return linux::check(self, &sh, &monitor);
@@ -122,13 +122,8 @@ impl Kvm {
     }
 }
 
-pub fn build_monitor(sh: &Shell) -> Result<PathBuf> {
-    let _root = sh.push_dir(paths::root());
-    let target = paths::root().join("target");
-    cmd!(sh, "cargo build --quiet --release --package kvm-monitor --target-dir {target}")
-        .quiet()
-        .run()?;
-    Ok(target.join("release/kvm-monitor"))
+pub fn build_monitor() -> Result<PathBuf> {
+    build_release("kvm-monitor", "kvm-monitor")
 }
 
 /// Returns what was captured of the command's output, which is shown even if it does not finish.
